@@ -1,0 +1,93 @@
+"""Run Lightning quietly and repeatably."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning import LightningDataModule, LightningModule
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from scvi.model.base import BaseModelClass
+from scvi.train import TrainRunner
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch inside the block, and give the caller's random state back after it."""
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            # Advice on loader workers and logging intervals: our batches are already in memory.
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+class TissuePlan(LightningModule):
+    """AdamW, with a rate that falls linearly to zero over the last `decay_share` of the steps."""
+
+    def __init__(
+        self, module: nn.Module, *, lr: float, weight_decay: float, decay_share: float
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self.lr, self.weight_decay, self.decay_share = lr, weight_decay, decay_share
+
+    def configure_optimizers(self) -> Any:
+        """The optimiser and its schedule."""
+        optimizer = torch.optim.AdamW(
+            self.module.parameters(), self.lr, weight_decay=self.weight_decay, fused=True
+        )
+        n_steps = self.trainer.estimated_stepping_batches
+        n_decaying = max(self.decay_share * n_steps, 1)
+        schedule = LambdaLR(optimizer, lambda step: min(1, (n_steps - step) / n_decaying))
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def record(self, terms: Mapping[str, Tensor], batch_size: int) -> None:
+        """Add `terms` to `model.history`; the total also goes to the progress bar."""
+        for name, value in terms.items():
+            self.log(
+                name,
+                value.detach(),
+                on_step=False,
+                on_epoch=True,
+                batch_size=batch_size,
+                prog_bar=name == "train_loss",
+            )
+
+
+def run_training(
+    model: BaseModelClass,
+    plan: TissuePlan,
+    data: LightningDataModule,
+    **trainer_kwargs: Any,
+) -> None:
+    """Train `model.module`, and raise rather than leave it with NaN weights."""
+    # scvi leaves a module in evaluation mode after training or loading it.
+    model.module.train()
+    # A second training draws other noise than the first.
+    n_epochs_done = len((model.history_ or {}).get("train_loss", ()))
+    with seeded(model.seed_ + 1_000_003 * (n_epochs_done + 1)), _quiet_lightning():
+        TrainRunner(model, plan, data, **{"benchmark": False, **trainer_kwargs})()
+    model.history_ = {name: table.astype(float) for name, table in model.history_.items()}
+    if not all(tensor.isfinite().all() for tensor in model.module.state_dict().values()):
+        model.is_trained_ = False
+        raise FloatingPointError(
+            "Training diverged: the weights are no longer finite. Make a new model and lower "
+            "the learning rate with train(plan_kwargs={'lr': ...})."
+        )

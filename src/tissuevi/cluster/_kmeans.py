@@ -1,0 +1,45 @@
+"""Principal axes and k-means, on tensors and with a private random generator."""
+
+import torch
+from torch import Generator, Tensor
+
+
+def principal_axes(points: Tensor, n_axes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the leading axes along which `points` vary at all, and the spread along each."""
+    mean = points.mean(dim=0)
+    centred = (points - mean).double()
+    variances, axes = torch.linalg.eigh(centred.T @ centred / len(points))
+    n_kept = min(n_axes, int((variances > 1e-8 * variances[-1]).sum()))
+    return mean, axes.flip(1)[:, :n_kept].to(points), variances.flip(0)[:n_kept].sqrt().to(points)
+
+
+def seed_partitions(points: Tensor, n_clusters: int, n_starts: int, rng: Generator) -> Tensor:
+    """Starts × spots: for each start, the nearest of `n_clusters` k-means++ seeds."""
+    norms = points.square().sum(dim=1)
+    nearest = points.new_full((n_starts, len(points)), torch.inf)
+    labels = torch.zeros_like(nearest, dtype=torch.long)
+    odds = torch.ones_like(nearest)
+    for cluster in range(n_clusters):
+        cumulative = odds.cumsum(dim=1)
+        draws = torch.rand(n_starts, 1, generator=rng).to(points) * cumulative[:, -1:]
+        seeds = torch.searchsorted(cumulative, draws)[:, 0].clamp(max=len(points) - 1)
+        distances = torch.addmm(norms + norms[seeds, None], points[seeds], points.T, alpha=-2)
+        labels.masked_fill_(distances < nearest, cluster)
+        odds = nearest = torch.minimum(nearest, distances.clamp_(min=0))
+    return labels
+
+
+def group_means(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and size of each label that occurs, in the labels' order."""
+    _, dense, sizes = labels.unique(return_inverse=True, return_counts=True)
+    sums = points.new_zeros(len(sizes), points.shape[1]).index_add_(0, dense, points)
+    return sums / sizes[:, None], sizes
+
+
+def kmeans(points: Tensor, n_clusters: int, n_steps: int, rng: Generator) -> Tensor:
+    """Labels from 0 without gaps; fewer than `n_clusters` if some cluster empties."""
+    labels = seed_partitions(points, n_clusters, 1, rng)[0]
+    for _ in range(n_steps):
+        centres, _ = group_means(points, labels)
+        labels = torch.addmm(-centres.square().sum(dim=1) / 2, points, centres.T).argmax(dim=1)
+    return labels.unique(return_inverse=True)[1]

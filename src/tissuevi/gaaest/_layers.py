@@ -1,0 +1,140 @@
+"""The encoder and the decoders."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tissuevi._sparse import ShiftedSparse, SparseMatrix
+
+Features = Tensor | ShiftedSparse
+
+
+def _weight(n_in: int, n_out: int, gain: float = 1.0) -> nn.Parameter:
+    # Stored inputs × outputs, the layout in which sparse products read it without a copy.
+    return nn.Parameter(nn.init.xavier_uniform_(torch.empty(n_in, n_out), gain))
+
+
+def _activation(width: int) -> nn.Module:
+    return nn.Sequential(nn.BatchNorm1d(width), nn.ELU())
+
+
+class GraphAttention(nn.Module):
+    """PyG's `GATConv` on a CSR graph, split so that several views can share the projection.
+
+    An edge of weight w counts as w parallel edges. Heads are concatenated, or averaged and given
+    a bias in the last layer; a bias before batch normalisation would do nothing.
+    """
+
+    def __init__(self, n_in: int, n_out: int, n_heads: int, *, is_last: bool) -> None:
+        super().__init__()
+        width = n_out if is_last else n_out // n_heads
+        self.weight = _weight(n_in, n_heads * width)
+        self.scorers = nn.ParameterList(_weight(width, 2, gain=0.1) for _ in range(n_heads))
+        self.bias = nn.Parameter(torch.zeros(n_out)) if is_last else None
+
+    def _heads(self, projected: Tensor) -> Sequence[Tensor]:
+        return projected.chunk(len(self.scorers), dim=1) if len(self.scorers) > 1 else [projected]
+
+    def attention(self, projected: Tensor, graph: SparseMatrix, edges: Tensor) -> list[Tensor]:
+        """For each head, the share of each edge in what its receiving spot hears."""
+        shares = []
+        for head, scorer in zip(self._heads(projected), self.scorers, strict=True):
+            sending, receiving = (head @ scorer).unbind(dim=1)
+            scores = sending.index_select(0, graph.columns) + receiving.index_select(0, graph.rows)
+            scores = F.leaky_relu(scores, 0.2)
+            peaks = torch.segment_reduce(scores.detach(), "max", offsets=graph.pointers)
+            odds = edges * (scores - peaks.index_select(0, graph.rows)).exp()
+            totals = odds.new_full((len(head),), 1e-16).scatter_add(0, graph.rows, odds)
+            shares.append(odds / totals.index_select(0, graph.rows))
+        return shares
+
+    def forward(self, projected: Tensor, graph: SparseMatrix, edges: Tensor) -> Tensor:
+        """Mix `projected = inputs @ weight` over `graph`, with the edge weights `edges`."""
+        shares = self.attention(projected, graph, edges)
+        heads = list(map(graph.times, self._heads(projected), shares))
+        if self.bias is None:
+            return torch.cat(heads, dim=1)
+        return sum(heads[1:], heads[0]) / len(heads) + self.bias
+
+
+class Encoder(nn.Module):
+    """Eq. 3: graph attention layers, with batch normalisation and ELU between them."""
+
+    def __init__(self, stem: nn.Module, widths: Sequence[int], n_heads: int) -> None:
+        super().__init__()
+        self.stem = stem
+        self.layers = nn.ModuleList(
+            GraphAttention(n_in, n_out, n_heads, is_last=number == len(widths) - 1)
+            for number, (n_in, n_out) in enumerate(pairwise(widths), start=1)
+        )
+        self.activations = nn.ModuleList(_activation(width) for width in widths[1:-1])
+
+    def project(self, features: Features) -> Tensor:
+        """All that happens to a spot before it meets its neighbours; permuting commutes with it."""
+        return self.stem(features) @ self.layers[0].weight
+
+    def _reach(self, layer: int, projected: Tensor, graph: SparseMatrix, edges: Tensor) -> Tensor:
+        for number in range(layer):
+            hidden = self.activations[number](self.layers[number](projected, graph, edges))
+            projected, edges = hidden @ self.layers[number + 1].weight, graph.values
+        return projected
+
+    def forward(self, projected: Tensor, graph: SparseMatrix, edges: Tensor) -> Tensor:
+        """Z, where the first layer uses the edge weights `edges` and the others the graph's."""
+        depth = len(self.activations)
+        projected = self._reach(depth, projected, graph, edges)
+        return self.layers[-1](projected, graph, graph.values if depth else edges)
+
+    def attention(self, projected: Tensor, graph: SparseMatrix, layer: int) -> Tensor:
+        """The attention on each edge in one layer, averaged over its heads."""
+        projected = self._reach(layer, projected, graph, graph.values)
+        return torch.stack(self.layers[layer].attention(projected, graph, graph.values)).mean(dim=0)
+
+
+def dense_layer(n_in: int, n_out: int) -> nn.Module:
+    """A linear map with batch normalisation and ELU."""
+    return nn.Sequential(nn.Linear(n_in, n_out, bias=False), _activation(n_out))
+
+
+class GeneDecoder(nn.Module):
+    """The paper's two dense layers, from Z to the scaled genes H."""
+
+    def __init__(self, n_latent: int, n_hidden: int, n_genes: int) -> None:
+        super().__init__()
+        self.hidden = dense_layer(n_latent, n_hidden)
+        self.output = nn.Linear(n_hidden, n_genes)
+
+    def forward(self, latent: Tensor) -> Tensor:
+        """H."""
+        return self.output(self.hidden(latent))
+
+    def error(self, latent: Tensor, genes: ShiftedSparse) -> Tensor:
+        """Eq. 4, the mean squared error, expanded so that H is never formed."""
+        hidden, weight, bias = self.hidden(latent), self.output.weight, self.output.bias
+        n_spots, n_genes = genes.shape
+        cross = (hidden * (genes @ weight)).sum() + genes.column_sums @ bias
+        square = ((hidden.T @ hidden) * (weight.T @ weight)).sum()
+        square = square + (2 * weight @ hidden.sum(dim=0) + n_spots * bias) @ bias
+        return (genes.sum_of_squares - 2 * cross + square) / (n_spots * n_genes)
+
+    def clustering_space(self, latent: Tensor) -> Tensor:
+        """H, which the paper clusters, as `n_hidden` columns with the same distances."""
+        weight = self.output.weight.double()
+        values, vectors = torch.linalg.eigh(weight.T @ weight)
+        root = (vectors * values.clamp(min=0).sqrt()) @ vectors.T
+        return self.hidden(latent) @ root.to(latent)
+
+
+class ComponentDecoder(nn.Linear):
+    """A linear map from Z back to the principal components."""
+
+    def error(self, latent: Tensor, components: Tensor) -> Tensor:
+        """Grows with a spot's distance rather than its square, so that outliers do not steer."""
+        return 2 * ((self(latent) - components).square().mean(dim=1) + 0.1).sqrt().mean()
+
+    def clustering_space(self, latent: Tensor) -> Tensor:
+        """Z itself."""
+        return latent

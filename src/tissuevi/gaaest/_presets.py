@@ -1,0 +1,135 @@
+"""The two recipes, and the settings that users can change in them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from tissuevi._checks import check_choice, check_count
+from tissuevi.cluster import Method
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Every value that defines a GAAEST model. See `GAAEST` for the public ones."""
+
+    gene_selection: Literal["autocorrelation", "seurat_v3"]
+    n_top_genes: int
+    target_sum: float | None  # None: the median library size
+    n_components: int | None  # None: the network sees the genes themselves
+    whitening: float
+    n_neighbors: int
+    symmetric_graph: bool
+    smoothing: int | None  # None: measured in the data
+    self_weight: float  # a spot's weight in its own neighbourhood; a neighbour's is 1
+    reliable_depth: float  # spots below this share of the median library size weigh less
+    n_hidden: int
+    n_latent: int
+    n_layers: int
+    n_heads: int
+    views: Literal["split", "permuted"]
+    input_noise: float
+    projection_head: bool
+    temperature: float
+    max_contrast_spots: int
+    n_context_clusters: int
+    context_sharpness: float
+    reconstruction_weight: float
+    local_weight: float
+    global_weight: float
+    context_weight: float
+    max_epochs: int
+    lr: float
+    weight_decay: float
+    decay_share: float  # the last share of the steps, in which the learning rate falls to zero
+    method: Method
+
+
+PRESETS = {
+    "default": Recipe(
+        gene_selection="autocorrelation",
+        n_top_genes=1000,
+        target_sum=None,
+        n_components=40,
+        whitening=0.5,
+        n_neighbors=6,
+        symmetric_graph=True,
+        smoothing=None,
+        self_weight=1,
+        reliable_depth=0.1,
+        n_hidden=64,
+        n_latent=32,
+        n_layers=1,
+        n_heads=1,
+        views="split",
+        input_noise=0.8,
+        projection_head=False,
+        temperature=0.2,
+        max_contrast_spots=512,
+        n_context_clusters=12,
+        context_sharpness=20,
+        reconstruction_weight=1,
+        local_weight=1,
+        global_weight=0.1,
+        context_weight=0.1,
+        max_epochs=60,
+        lr=2e-2,
+        weight_decay=0.5,
+        decay_share=2 / 3,
+        method="consensus",
+    ),
+    "paper": Recipe(
+        gene_selection="seurat_v3",
+        n_top_genes=3000,
+        target_sum=1e4,
+        n_components=None,
+        whitening=0,
+        n_neighbors=3,
+        symmetric_graph=False,
+        smoothing=2,
+        self_weight=1,
+        reliable_depth=0,
+        n_hidden=256,
+        n_latent=64,
+        n_layers=2,
+        n_heads=1,
+        views="permuted",
+        input_noise=0,
+        projection_head=True,
+        temperature=0.5,
+        max_contrast_spots=8192,
+        n_context_clusters=7,
+        context_sharpness=100,
+        reconstruction_weight=10,
+        local_weight=1,
+        global_weight=1,
+        context_weight=1,
+        max_epochs=600,
+        lr=1e-3,
+        weight_decay=0,
+        decay_share=0,
+        method="gmm",
+    ),
+}
+
+# Where structures are about one spot wide, a spot is the best witness of its own domain, and
+# what it shares with its neighbours is the wrong thing to learn.
+FINE_STRUCTURE: dict[str, Any] = {"self_weight": 100, "whitening": 0, "local_weight": 0.1}
+
+MAX_SMOOTHING_STEPS = 100
+
+
+def make_recipe(preset: str, choices: dict[str, Any]) -> Recipe:
+    """The preset with the user's `choices`, checked."""
+    check_choice("preset", preset, PRESETS)
+    for name, value in choices.items():
+        if name.startswith("n_"):
+            check_count(name, value, minimum=2 if name in ("n_top_genes", "n_latent") else 1)
+        elif name == "smoothing":
+            check_count(name, value, minimum=0, maximum=MAX_SMOOTHING_STEPS)
+        elif name == "temperature" and not value >= 0.05:
+            raise ValueError(f"temperature must be at least 0.05, not {value!r}.")
+        elif not 0 <= value < float("inf"):
+            raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}.")
+    recipe = replace(PRESETS[preset], **choices)
+    if recipe.n_layers > 1 and recipe.n_hidden % recipe.n_heads:
+        raise ValueError(f"n_heads={recipe.n_heads} must divide n_hidden={recipe.n_hidden}.")
+    return recipe

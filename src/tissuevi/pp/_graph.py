@@ -1,0 +1,149 @@
+"""The graph that links each spot to its neighbours."""
+
+import numpy as np
+from anndata import AnnData
+from scipy import sparse
+from scipy.spatial import KDTree
+
+from tissuevi import _constants as keys
+from tissuevi._checks import check_count
+from tissuevi._inputs import Tissue, read_coordinates, read_samples
+
+# Distances this close count as equal, so that units and rounding do not pick the neighbours.
+TIE_TOLERANCE = 1e-3
+# No ring of a square or hexagonal grid holds more spots than this, up to 60 neighbours.
+MAX_TIES = 12
+# An edge this many times longer than a section's usual longest one crosses a gap.
+GAP_FACTOR = 5.0
+MAX_WITHIN_RADIUS = 1000
+DIFFUSION_RATE = 0.7
+
+
+def nearest_distances(
+    coordinates: np.ndarray, samples: np.ndarray, n_neighbors: int
+) -> sparse.csr_array:
+    """Row `i` holds the distances to the neighbours of spot `i`; zeros are stored."""
+    check_count("n_neighbors", n_neighbors)
+    edges = [(np.empty(0), np.empty(0, np.intp), np.empty(0, np.intp))]
+    for sample in np.unique(samples):
+        spots = np.flatnonzero(samples == sample)
+        if len(spots) == 1:
+            continue
+        points = coordinates[spots]
+        n_found = min(n_neighbors + MAX_TIES, len(spots))
+        distances, found = KDTree(points).query(points, n_found, workers=-1)
+        reach = distances[:, min(n_neighbors, n_found - 1)]
+        if reach.any():
+            reach = np.minimum(reach, GAP_FACTOR * np.median(reach[reach > 0]))
+        is_other = found != np.arange(len(spots))[:, None]
+        linked = is_other & (distances <= reach[:, None] * (1 + TIE_TOLERANCE))
+        edges.append((distances[linked], spots[linked.nonzero()[0]], spots[found[linked]]))
+    lengths, rows, columns = map(np.concatenate, zip(*edges, strict=True))
+    return sparse.csr_array((lengths, (rows, columns)), shape=(len(samples), len(samples)))
+
+
+def pairs_within(coordinates: np.ndarray, samples: np.ndarray, radius: float) -> sparse.csr_array:
+    """Link all spots of a section that lie within `radius` of each other."""
+    if not 0 < radius < np.inf:
+        raise ValueError(f"radius must be a positive distance, not {radius!r}.")
+    reach = radius * (1 + TIE_TOLERANCE)
+    # A further axis puts the sections out of each other's reach.
+    tree = KDTree(np.column_stack([coordinates, 2 * reach * samples]))
+    probes = tree.data[:: max(1, tree.n // 1000)]
+    typical = tree.query_ball_point(probes, reach, return_length=True).mean() - 1
+    if not 0 < typical <= MAX_WITHIN_RADIUS:
+        raise ValueError(
+            f"radius={radius} takes in {typical:.0f} neighbours per spot; it must be 1 to "
+            f"{MAX_WITHIN_RADIUS}. Give it in the units of the coordinates."
+        )
+    pairs = tree.query_pairs(reach, output_type="ndarray")
+    half = sparse.csr_array((np.ones(len(pairs), np.float32), tuple(pairs.T)), (tree.n, tree.n))
+    return (half + half.T).tocsr()
+
+
+def links(graph: sparse.csr_array) -> sparse.csr_array:
+    """The same edges, each with weight one."""
+    ones = np.ones(graph.nnz, dtype=np.float32)
+    return sparse.csr_array((ones, graph.indices, graph.indptr), shape=graph.shape)
+
+
+def tissue_graph(tissue: Tissue, n_neighbors: int, *, symmetric: bool) -> sparse.csr_array:
+    """The user's graph, or else the nearest neighbours: unweighted, within sections, no loops."""
+    if tissue.graph is None:
+        graph = links(nearest_distances(tissue.coordinates, tissue.samples, n_neighbors))
+    else:
+        rows, columns = tissue.graph.nonzero()
+        keep = (rows != columns) & (tissue.samples[rows] == tissue.samples[columns])
+        ones = np.ones(keep.sum(), dtype=np.float32)
+        graph = sparse.csr_array((ones, (rows[keep], columns[keep])), shape=tissue.graph.shape)
+    return graph.maximum(graph.T).tocsr() if symmetric else graph
+
+
+def neighbor_mean(graph: sparse.csr_array) -> sparse.csr_array:
+    """The matrix that averages over neighbours. A spot without any stands in for them."""
+    degree = graph.sum(axis=1)
+    graph = graph + sparse.diags_array(degree == 0, dtype=np.float32)
+    return (sparse.diags_array(1 / np.maximum(degree, 1)) @ graph).tocsr()
+
+
+def diffusion(graph: sparse.csr_array) -> sparse.csr_array:
+    """The matrix of one smoothing step, which moves each spot towards its neighbours' mean."""
+    stay = sparse.eye_array(graph.shape[0], dtype=np.float32)
+    return (DIFFUSION_RATE * neighbor_mean(graph) + (1 - DIFFUSION_RATE) * stay).tocsr()
+
+
+def compact_tiles(coordinates: np.ndarray, samples: np.ndarray, size: int) -> list[np.ndarray]:
+    """Split the spots into compact groups of at most `size`, by halving the longer side."""
+    check_count("batch_size", size, minimum=4)
+    # A further axis, longer than any other, makes the first cuts run between sections.
+    points = np.column_stack([coordinates, 2 * np.ptp(coordinates, axis=0).max() * samples])
+    tiles, pending = [], [np.arange(len(points))]
+    while pending:
+        spots = pending.pop()
+        if len(spots) <= size:
+            tiles.append(np.sort(spots))
+        else:
+            along = points[spots, np.ptp(points[spots], axis=0).argmax()]
+            pending += np.array_split(spots[along.argpartition(len(spots) // 2)], 2)
+    return tiles
+
+
+def spatial_graph(
+    adata: AnnData,
+    n_neighbors: int = 6,
+    *,
+    spatial_key: str = keys.SPATIAL,
+    sample_key: str | None = None,
+    key_added: str = keys.SPATIAL,
+) -> None:
+    """Link each spot to its nearest neighbours, in squidpy's format.
+
+    Spots that tie with the last neighbour are all linked, so the graph depends neither on the
+    units nor on the order of the spots. No edge crosses between sections, and none is longer
+    than five times the section's median distance to the last neighbour.
+
+    Parameters
+    ----------
+    adata
+        Gains `obsp[key_added + "_connectivities"]` (row `i` lists the neighbours of spot `i`),
+        `obsp[key_added + "_distances"]` and `uns[key_added + "_neighbors"]`.
+    n_neighbors
+        Neighbours per spot, before ties.
+    spatial_key
+        The coordinates in `obsm`.
+    sample_key
+        The `obs` column that names the sections, if there are several.
+    key_added
+        The prefix of the keys written.
+    """
+    coordinates, samples = read_coordinates(adata, spatial_key), read_samples(adata, sample_key)
+    distances = nearest_distances(coordinates, samples, n_neighbors)
+    connectivities_key = key_added + keys.CONNECTIVITIES_SUFFIX
+    distances_key = key_added + keys.DISTANCES_SUFFIX
+    adata.obsp[connectivities_key] = sparse.csr_matrix(links(distances), copy=True)
+    adata.obsp[distances_key] = sparse.csr_matrix(distances)
+    adata.uns[key_added + keys.NEIGHBORS_SUFFIX] = {
+        "connectivities_key": connectivities_key,
+        "distances_key": distances_key,
+        "params": {"n_neighbors": n_neighbors, "coord_type": "generic"},
+    }

@@ -1,4 +1,5 @@
 from . import datasets, pl, pp, tl
+from .convvae import SpatialConvVAE
 from .gaaest import GAAEST
 
-__all__ = ["GAAEST", "datasets", "pl", "pp", "tl"]
+__all__ = ["GAAEST", "SpatialConvVAE", "datasets", "pl", "pp", "tl"]

@@ -5,16 +5,24 @@ from typing import Final
 SPATIAL: Final = "spatial"
 DOMAIN: Final = "spatial_domain"
 SPOT_LATENT: Final = "X_gaaest"
+GENE_LATENT: Final = "X_convvae"
+MODULE: Final = "module"
 TRUE_DOMAIN: Final = "domain"
+TRUE_PATTERN: Final = "pattern"
+TRUE_EFFECT: Final = "effect"
 
 ARRAY_POSITION: Final = ["array_row", "array_col"]
 IN_TISSUE: Final = "in_tissue"
 GENE_IDS: Final = ("gene_ids", "gene_id")
+IMAGE_SCALE: Final = "tissue_{}_scalef"
 
 COLORS_SUFFIX: Final = "_colors"
 CONFIDENCE_SUFFIX: Final = "_confidence"
 CONNECTIVITIES_SUFFIX: Final = "_connectivities"
 DISTANCES_SUFFIX: Final = "_distances"
+MODULE_SUFFIX: Final = "_module"
+MODULE_SCORES_SUFFIX: Final = "_module_scores"
 NEIGHBORS_SUFFIX: Final = "_neighbors"
+SCORE_SUFFIX: Final = "_score"
 STABILITY_SUFFIX: Final = "_stability"
 REFINED_SUFFIX: Final = "_refined"

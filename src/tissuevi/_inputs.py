@@ -20,14 +20,15 @@ _COORDINATE_COLUMN = r"(?i)(?:^|[_.])[xy](?:$|[_.])|centroid|center|row|col$|pxl
 class Tissue:
     """The checked content of an AnnData: one or more sections.
 
-    `values` is spots × genes, `samples` numbers each spot's section, and `graph` is the user's
-    own spot graph, if one was registered.
+    `values` is spots × genes, `samples` numbers each spot's section, `graph` is the user's own
+    spot graph if one was registered, and `array_indices` are an array's rows and columns.
     """
 
     values: sparse.csr_array
     coordinates: np.ndarray
     samples: np.ndarray
     graph: sparse.csr_array | None
+    array_indices: np.ndarray | None
     var: pd.DataFrame
 
 
@@ -49,6 +50,7 @@ def read_tissue(
         coordinates=read_coordinates(adata, spatial_key),
         samples=read_samples(adata, sample_key),
         graph=None if connectivity_key is None else _read_graph(adata, connectivity_key),
+        array_indices=_read_array_indices(adata),
         var=adata.var,
     )
 
@@ -147,6 +149,14 @@ def read_samples(adata: AnnData, sample_key: str | None) -> np.ndarray:
     return samples
 
 
+def _read_array_indices(adata: AnnData) -> np.ndarray | None:
+    if not set(keys.ARRAY_POSITION) <= set(adata.obs):
+        return None
+    columns = adata.obs[keys.ARRAY_POSITION].astype(object)
+    indices = columns.apply(pd.to_numeric, errors="coerce").to_numpy(float)
+    return indices.astype(np.int64) if (indices == np.rint(indices)).all() else None
+
+
 def _check_one_section(adata: AnnData) -> None:
     obs = adata.obs
     identities = {"barcodes": pd.factorize(obs.index)[0]}
@@ -168,10 +178,15 @@ def _check_one_section(adata: AnnData) -> None:
         )
 
 
-def _check_on_tissue(adata: AnnData) -> None:
+def off_tissue(adata: AnnData) -> np.ndarray:
+    """Which spots Space Ranger marked as lying beside the tissue."""
     if keys.IN_TISSUE not in adata.obs:
-        return
-    if n_outside := adata.obs[keys.IN_TISSUE].astype(str).isin(["0", "0.0", "False"]).sum():
+        return np.zeros(adata.n_obs, dtype=bool)
+    return adata.obs[keys.IN_TISSUE].astype(str).isin(["0", "0.0", "False"]).to_numpy()
+
+
+def _check_on_tissue(adata: AnnData) -> None:
+    if n_outside := off_tissue(adata).sum():
         raise ValueError(
             f"{n_outside} spots have adata.obs[{keys.IN_TISSUE!r}] == 0. Remove them with "
             f"adata = adata[adata.obs[{keys.IN_TISSUE!r}] == 1].copy()."

@@ -5,6 +5,7 @@ sorts the indices on every call. Keeping the transposed index makes both directi
 """
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -149,3 +150,18 @@ class ShiftedSparse:
         values = self.matrix.values
         stored = values * (values + 2 * self.shift[self.matrix.columns])
         return stored.sum() + self.shape[0] * self.shift.square().sum()
+
+
+def leading_eigenvectors(times: Callable[[Tensor], Tensor], size: int, n_vectors: int) -> Tensor:
+    """Of the positive semi-definite matrix that `times` multiplies by; fewer if its rank is lower.
+
+    Subspace iteration from a fixed start, so the result is repeatable.
+    """
+    start = torch.Generator().manual_seed(0)
+    basis = torch.randn(size, min(2 * n_vectors, size), generator=start)
+    for _ in range(6):
+        basis = torch.linalg.qr(times(basis)).Q
+    values, rotation = torch.linalg.eigh(basis.double().T @ times(basis).double())
+    n_kept = min(n_vectors, int((values > 1e-6 * values[-1]).sum()))
+    vectors = basis @ rotation.flip(1)[:, :n_kept].float()
+    return vectors * vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True)).sign()

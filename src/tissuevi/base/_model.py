@@ -46,8 +46,8 @@ class TissueModel(BaseModelClass):
     def _build_module(self) -> BaseModuleClass: ...
 
     @abstractmethod
-    def _check_compatible(self, tissue: Tissue) -> None:
-        """Raise if the fitted model cannot be applied to `tissue`."""
+    def _check_compatible(self, adata: AnnData) -> None:
+        """Raise if the fitted model cannot be applied to `adata`."""
 
     @abstractmethod
     def _summary(self) -> str: ...
@@ -174,7 +174,7 @@ class TissueModel(BaseModelClass):
         BaseModelClass.__init__(model, data, registry)
         vars(model).update(attributes)
         if data is not None:
-            model._check_compatible(model._tissue())
+            model._check_compatible(data)
         model._initialize_module()
         model.module.load_state_dict(content["model_state_dict"])
         model.module.eval()

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import pandas as pd
 import torch
 from lightning import LightningDataModule, LightningModule
 from lightning.fabric.utilities.warnings import PossibleUserWarning
@@ -13,6 +14,8 @@ from scvi.model.base import BaseModelClass
 from scvi.train import TrainRunner
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
+
+from tissuevi._checks import check_count
 
 
 @contextmanager
@@ -75,16 +78,25 @@ def run_training(
     model: BaseModelClass,
     plan: TissuePlan,
     data: LightningDataModule,
+    max_epochs: int,
     **trainer_kwargs: Any,
 ) -> None:
     """Train `model.module`, and raise rather than leave it with NaN weights."""
+    check_count("max_epochs", max_epochs)
     # scvi leaves a module in evaluation mode after training or loading it.
     model.module.train()
+    # scvi would drop the metrics that an earlier training did not have, so we join them here.
+    history, model.history_, model.is_trained_ = model.history_ or {}, None, False
     # A second training draws other noise than the first.
-    n_epochs_done = len((model.history_ or {}).get("train_loss", ()))
-    with seeded(model.seed_ + 1_000_003 * (n_epochs_done + 1)), _quiet_lightning():
-        TrainRunner(model, plan, data, **{"benchmark": False, **trainer_kwargs})()
-    model.history_ = {name: table.astype(float) for name, table in model.history_.items()}
+    seed = model.seed_ + 1_000_003 * (1 + len(history.get("train_loss", ())))
+    try:
+        with seeded(seed), _quiet_lightning():
+            TrainRunner(model, plan, data, max_epochs, **{"benchmark": False, **trainer_kwargs})()
+    finally:
+        for name, table in (model.history_ or {}).items():
+            joined = pd.concat([history.get(name), table.astype(float)], ignore_index=True)
+            history[name] = joined.rename_axis("epoch")
+        model.history_ = history
     if not all(tensor.isfinite().all() for tensor in model.module.state_dict().values()):
         model.is_trained_ = False
         raise FloatingPointError(

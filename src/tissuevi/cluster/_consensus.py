@@ -18,24 +18,29 @@ from ._mixture import maximize
 
 DIMENSIONS = (8, 12, 18)
 # A multiple of 16 keeps the softmax vectorised.
-N_STARTS = 16
+N_STARTS = 32
 N_STEPS = 20
 RIDGE = 1e-3
 # The weights of a spot's own evidence, of its neighbours' memberships (a mean-field Potts
 # prior) and of the clusters' sizes.
 EVIDENCE_WEIGHT = 0.5
-NEIGHBOR_WEIGHT = 4.0
-SIZE_WEIGHT = 0.2
+NEIGHBOR_WEIGHT = 3.0
+SIZE_WEIGHT = 0.5
 MIN_GROUPS = 60
 
 
 def spatial_mixtures(
-    points: Tensor, n_dimensions: int, n_clusters: int, neighbors: SparseMatrix, rng: Generator
+    points: Tensor,
+    n_dimensions: int,
+    n_clusters: int,
+    neighbors: SparseMatrix,
+    rng: Generator,
+    n_starts: int = N_STARTS,
 ) -> Tensor:
     """Memberships, spots × clusters × starts, of mixtures that favour the neighbours' cluster."""
     mean, axes, spread = principal_axes(points, n_dimensions)
     scores = (points - mean) @ axes
-    starts = seed_partitions(scores, n_clusters, N_STARTS, rng)
+    starts = seed_partitions(scores, n_clusters, n_starts, rng)
     memberships = F.one_hot(starts.T, n_clusters).to(points).mT.contiguous()
     whitened = scores / spread
     design = F.pad(whitened, (0, 1), value=1.0)
@@ -80,4 +85,8 @@ def consensus_labels(
     groups = kmeans(votes, min(max(MIN_GROUPS, 3 * n_clusters), len(votes)), 4, rng)
     centres, sizes = group_means(votes, groups)
     merged = _average_linkage((centres @ centres.T).double().numpy(), sizes.numpy(), n_clusters)
-    return torch.tensor(merged)[groups]
+    labels = torch.tensor(merged)[groups]
+    # Spots leave their group for the domain that they most often share a cluster with. That
+    # undoes most of the luck in the grouping.
+    moved = (votes @ group_means(votes, labels)[0].T).argmax(dim=1)
+    return moved if len(moved.unique()) == len(labels.unique()) else labels

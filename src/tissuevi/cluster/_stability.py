@@ -11,6 +11,8 @@ from tissuevi._sparse import SparseMatrix
 
 from ._consensus import DIMENSIONS, spatial_mixtures
 
+N_STARTS = 16
+
 
 def mean_agreement(labels: Tensor, n_clusters: int) -> float:
     """The mean adjusted Rand index over all pairs of columns of `labels`."""
@@ -31,7 +33,7 @@ def stability_curve(
     curve = {}
     for count in counts:
         runs = [
-            spatial_mixtures(view, n_dimensions, count, neighbors, rng).max(dim=1).indices
+            spatial_mixtures(view, n_dimensions, count, neighbors, rng, N_STARTS).max(dim=1).indices
             for view, n_dimensions in zip(views, DIMENSIONS, strict=True)
         ]
         curve[count] = mean_agreement(torch.cat(runs, dim=1), count)

@@ -1,5 +1,6 @@
 """Seeded synthetic tissue with known answers."""
 
+from ._genes import planted_patterns, two_moons
 from ._tissue import synthetic_tissue
 
-__all__ = ["synthetic_tissue"]
+__all__ = ["planted_patterns", "synthetic_tissue", "two_moons"]

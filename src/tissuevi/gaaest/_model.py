@@ -13,7 +13,7 @@ from scipy import sparse
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_count, positions_of
-from tissuevi._inputs import DataType, Tissue
+from tissuevi._inputs import DataType
 from tissuevi.base import TissueModel, run_training
 from tissuevi.cluster import DomainClassifier, DomainSearch, Method, check_request, choose_count
 from tissuevi.pp._autocorrelation import measure_smoothing
@@ -154,8 +154,8 @@ class GAAEST(TissueModel):
         inputs = self.features_.selected if self.components_ is None else self.components_.unit
         return GAAESTModule(len(inputs), self.recipe_)
 
-    def _check_compatible(self, tissue: Tissue) -> None:
-        self.features_.locate(tissue.var)
+    def _check_compatible(self, adata: AnnData) -> None:
+        self.features_.locate(adata.var)
 
     def _summary(self) -> str:
         recipe = self.recipe_
@@ -199,13 +199,12 @@ class GAAEST(TissueModel):
         plan = GAAESTTrainingPlan(self.module, **(plan_kwargs or {}))
         data = SpotDataModule(self._spot_data(None), batch_size)
         max_epochs = self.recipe_.max_epochs if max_epochs is None else max_epochs
-        check_count("max_epochs", max_epochs)
         self.classifier_ = self.stability_ = self.module.clusters.centroids = None
         run_training(
             self,
             plan,
             data,
-            max_epochs=max_epochs,
+            max_epochs,
             accelerator=accelerator,
             devices=devices,
             **trainer_kwargs,

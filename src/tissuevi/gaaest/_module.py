@@ -51,15 +51,18 @@ class GAAESTModule(BaseModuleClass):
         self.recipe = recipe
         n_hidden, n_latent = recipe.n_hidden, recipe.n_latent
         widths = [*[n_hidden] * (recipe.n_layers - 1), n_latent]
-        self.decoder: GeneDecoder | ComponentDecoder
-        if recipe.n_components is None:
-            self.encoder = Encoder(nn.Identity(), [n_input, *widths], recipe.n_heads)
-            self.decoder = GeneDecoder(n_latent, n_hidden, n_input)
-        else:
-            # A layer before any mixing lets a neighbourhood be described by its kinds of cells.
-            stem = dense_layer(n_input, n_hidden)
-            self.encoder = Encoder(stem, [n_hidden, *widths], recipe.n_heads)
-            self.decoder = ComponentDecoder(n_latent, n_input)
+        # A layer before any mixing lets a neighbourhood be described by its kinds of cells.
+        stem = dense_layer(n_input, n_hidden) if recipe.stem else nn.Identity()
+        self.encoder = Encoder(stem, [n_hidden if recipe.stem else n_input, *widths], recipe.n_heads)
+        self.decoder = (
+            GeneDecoder(n_latent, n_hidden, n_input)
+            if recipe.n_components is None
+            else ComponentDecoder(n_latent, n_input)
+        )
+        if isinstance(self.decoder, ComponentDecoder) and not recipe.stem:
+            # A linear path starts best from the leading components themselves.
+            nn.init.eye_(self.encoder.layers[0].weight)
+            nn.init.eye_(self.decoder.weight)
 
         self.make_views: Callable[..., Views] = permuted_views
         if recipe.views == "split":

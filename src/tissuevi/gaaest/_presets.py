@@ -21,6 +21,7 @@ class Recipe:
     smoothing: int | None  # None: measured in the data
     self_weight: float  # a spot's weight in its own neighbourhood; a neighbour's is 1
     reliable_depth: float  # spots below this share of the median library size weigh less
+    stem: bool  # a dense layer on each spot before any attention
     n_hidden: int
     n_latent: int
     n_layers: int
@@ -46,7 +47,7 @@ class Recipe:
 PRESETS = {
     "default": Recipe(
         gene_selection="autocorrelation",
-        n_top_genes=1000,
+        n_top_genes=2000,
         target_sum=None,
         n_components=40,
         whitening=0.5,
@@ -55,21 +56,22 @@ PRESETS = {
         smoothing=None,
         self_weight=1,
         reliable_depth=0.1,
-        n_hidden=64,
+        stem=True,
+        n_hidden=128,
         n_latent=32,
         n_layers=1,
         n_heads=1,
         views="split",
         input_noise=0.8,
         projection_head=False,
-        temperature=0.2,
-        max_contrast_spots=512,
+        temperature=0.3,
+        max_contrast_spots=1024,
         n_context_clusters=12,
         context_sharpness=20,
         reconstruction_weight=1,
         local_weight=1,
-        global_weight=0.1,
-        context_weight=0.1,
+        global_weight=0.02,
+        context_weight=0.02,
         max_epochs=60,
         lr=2e-2,
         weight_decay=0.5,
@@ -87,6 +89,7 @@ PRESETS = {
         smoothing=2,
         self_weight=1,
         reliable_depth=0,
+        stem=False,
         n_hidden=256,
         n_latent=64,
         n_layers=2,
@@ -112,7 +115,14 @@ PRESETS = {
 
 # Where structures are about one spot wide, a spot is the best witness of its own domain, and
 # what it shares with its neighbours is the wrong thing to learn.
-FINE_STRUCTURE: dict[str, Any] = {"self_weight": 100, "whitening": 0, "local_weight": 0.1}
+FINE_STRUCTURE: dict[str, Any] = {
+    "self_weight": 100,
+    "stem": False,
+    "whitening": 0,
+    "input_noise": 0.3,
+    "local_weight": 0.03,
+    "lr": 5e-3,
+}
 
 MAX_SMOOTHING_STEPS = 100
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tissuevi._checks import preview
 from tissuevi._inputs import DataType, Tissue, gene_identifiers
-from tissuevi._sparse import ShiftedSparse, SparseMatrix
+from tissuevi._sparse import ShiftedSparse, SparseMatrix, leading_eigenvectors
 
 from ._autocorrelation import column_moments, morans_i
 
@@ -164,18 +164,11 @@ class Components:
 
     @classmethod
     def fit(cls, genes: ShiftedSparse, n_components: int) -> Self:
-        """Find the leading components by subspace iteration, from a fixed start."""
-        n_spots, n_genes = genes.shape
-        width = min(2 * n_components, n_genes, n_spots)
-        basis = torch.randn(n_genes, width, generator=torch.Generator().manual_seed(0))
-        for _ in range(6):
-            basis = torch.linalg.qr(genes.transposed_times(genes @ basis)).Q
-        scores = (genes @ basis).double()
-        variances, rotation = torch.linalg.eigh(scores.T @ scores)
-        n_kept = min(n_components, int((variances > 1e-8 * variances[-1]).sum()))
-        loadings = basis @ rotation.flip(1)[:, :n_kept].float()
-        loadings *= loadings.gather(0, loadings.abs().argmax(dim=0, keepdim=True)).sign()
-        return cls(loadings.numpy(), np.ones(n_kept, dtype=np.float32))
+        """Find the leading components."""
+        loadings = leading_eigenvectors(
+            lambda basis: genes.transposed_times(genes @ basis), genes.shape[1], n_components
+        )
+        return cls(loadings.numpy(), np.ones(loadings.shape[1], dtype=np.float32))
 
     def rescaled(self, scores: Tensor, whitening: float) -> Self:
         """With the units that give `scores` a mean variance of one; 1 whitens them fully."""

@@ -1,0 +1,107 @@
+"""Minibatches of genes, made into images only when they are needed."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from lightning import LightningDataModule
+from scipy import sparse
+from torch import Tensor
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+from tissuevi._checks import check_count
+
+# Limits on pixels × genes in one batch, which bound memory on large grids.
+MAX_BATCH_ENTRIES = 2_000_000
+DENOISER_BATCH_ENTRIES = 100_000
+MAX_VALIDATION_GENES = 256
+# The share of each count that the autoencoder does not see, and the denoiser learns to predict.
+HELD_OUT_SHARE = 0.15
+
+
+def images(counts: sparse.csr_array, genes: np.ndarray | list[int] | slice) -> Tensor:
+    """Dense pixels × genes, from the sparse genes × pixels."""
+    return torch.from_numpy(counts[genes].toarray(order="F").T)
+
+
+def image_batches(
+    counts: sparse.csr_array, batch_size: int | None, device: torch.device
+) -> Iterator[Tensor]:
+    """All genes in order."""
+    size = batch_size or max(DENOISER_BATCH_ENTRIES // counts.shape[1], 4)
+    for start in range(0, counts.shape[0], size):
+        yield images(counts, slice(start, start + size)).to(device)
+
+
+def split_counts(
+    counts: sparse.csr_array, share: float, rng: np.random.Generator
+) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """Hold out each molecule with probability `share`. Poisson counts give independent parts."""
+    held_out = counts.copy()
+    held_out.data = rng.binomial(counts.data.astype(np.int64), share).astype(np.float32)
+    held_out.eliminate_zeros()
+    return counts - held_out, held_out
+
+
+class GeneDataModule(LightningDataModule):
+    """Training and validation genes. `train_idx` and `val_idx` index genes, not spots."""
+
+    def __init__(
+        self,
+        counts: sparse.csr_array,
+        genes: np.ndarray,
+        batch_size: int,
+        validation_size: float,
+    ) -> None:
+        super().__init__()
+        check_count("batch_size", batch_size)
+        self.counts = counts
+        self.batch_size = min(batch_size, max(MAX_BATCH_ENTRIES // counts.shape[1], 1))
+        n_validation = min(round(validation_size * len(genes)), MAX_VALIDATION_GENES)
+        self.val_idx, self.train_idx = np.split(genes, [min(n_validation, len(genes) - 1)])
+
+    def epochs_for(self, max_steps: int | None, max_epochs: int) -> int:
+        """The number of epochs that stays within both limits, and is at least one."""
+        if max_steps is None:
+            return max_epochs
+        steps_per_epoch = -(-len(self.train_idx) // self.batch_size)
+        return int(np.clip(round(max_steps / steps_per_epoch), 1, max_epochs))
+
+    def _loader(self, genes: np.ndarray, shuffle: bool) -> DataLoader:
+        return DataLoader(
+            genes.tolist(),
+            self.batch_size,
+            shuffle,
+            collate_fn=lambda batch: images(self.counts, batch),
+        )
+
+    def train_dataloader(self) -> DataLoader:
+        """The training genes, in a new order each epoch."""
+        return self._loader(self.train_idx, shuffle=True)
+
+    def val_dataloader(self) -> DataLoader:
+        """The held-out genes."""
+        return self._loader(self.val_idx, shuffle=False)
+
+
+class SplitCountsDataModule(LightningDataModule):
+    """Pairs of seen and held-out counts, with weights that undo a bias to abundant genes."""
+
+    STEPS_PER_EPOCH = 25
+
+    def __init__(self, seen: sparse.csr_array, held_out: sparse.csr_array) -> None:
+        super().__init__()
+        self.seen, self.held_out = seen, held_out
+
+    def train_dataloader(self) -> DataLoader:
+        """Genes drawn by the square root of their total, since rare ones teach little."""
+        odds = np.sqrt(self.seen.sum(axis=1))
+        batch_size = int(np.clip(DENOISER_BATCH_ENTRIES // self.seen.shape[1], 2, 128))
+        sampler = WeightedRandomSampler(odds.tolist(), self.STEPS_PER_EPOCH * batch_size)
+
+        def collate(genes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+            weights = torch.tensor(odds.mean() / odds[genes])
+            return images(self.seen, genes), images(self.held_out, genes), weights
+
+        genes = range(len(odds))
+        return DataLoader(genes, batch_size, sampler=sampler, collate_fn=collate)  # type: ignore[arg-type]

@@ -1,0 +1,132 @@
+"""The convolutional network that turns the autoencoder's maps into denoised counts.
+
+A latent holds what a gene shares with other genes. This network adds what is the gene's own:
+the counts at a pixel and around it. It learns on counts that the autoencoder never saw, and so
+also learns how far to trust that.
+"""
+
+import torch
+import torch.nn.functional as F
+from scipy import sparse
+from torch import Tensor, nn
+
+from tissuevi.pp._graph import neighbor_mean
+
+from ._lattice import Lattice
+from ._layers import ChannelMix, PixelMap
+from ._networks import OffsetNetwork, positive_fold, relative_to_mean
+
+N_RINGS = 3
+N_HIDDEN = 16
+_N_PIXEL_FEATURES = 3 + 3 * N_RINGS
+_N_GENE_FEATURES = 4
+
+
+class Surroundings(nn.Module):
+    """Means over ever wider neighbourhoods, by repeating the lattice's six- or eight-tap kernel."""
+
+    def __init__(self, lattice: Lattice) -> None:
+        super().__init__()
+        around = neighbor_mean(lattice.adjacency())
+        self.around = PixelMap(around)
+        self.blur = PixelMap((3 * around + sparse.eye_array(len(lattice))) / 4)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        """One image per ring; each is twice as wide as the one before."""
+        rings = [self.around(images)]
+        for ring in range(1, N_RINGS):
+            wider = rings[-1]
+            for _ in range(2 * 3 ** (ring - 1)):
+                wider = self.blur(wider)
+            rings.append(wider)
+        return rings
+
+
+def histology_filters(n_latent: int) -> nn.Module:
+    """From each pixel's patch of the image to a correction of its loadings."""
+    output = nn.Linear(16, n_latent)
+    with torch.no_grad():
+        output.weight *= 0.01
+        output.bias.zero_()
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, stride=2),
+        nn.ReLU(),
+        nn.Conv2d(8, 16, 3),
+        nn.ReLU(),
+        nn.Flatten(),
+        output,
+    )
+
+
+class Denoiser(nn.Module):
+    """Gives each pixel of each gene a Gamma prior, and returns the mean after its own count."""
+
+    patches: Tensor | None
+
+    def __init__(self, lattice: Lattice, n_latent: int, patches: Tensor | None) -> None:
+        super().__init__()
+        self.surroundings = Surroundings(lattice)
+        # One kernel per latent: layers of tissue want smoothing, scattered cell types do not.
+        self.pattern_kernels = nn.Parameter(torch.eye(1 + N_RINGS, 1).repeat(1, n_latent))
+        self.register_buffer("patches", patches, persistent=False)
+        self.histology = None if patches is None else histology_filters(n_latent)
+        self.per_gene = nn.Sequential(
+            nn.Linear(_N_GENE_FEATURES, N_HIDDEN), nn.Tanh(), nn.Linear(N_HIDDEN, N_HIDDEN)
+        )
+        self.first = ChannelMix(_N_PIXEL_FEATURES, N_HIDDEN)
+        self.last = ChannelMix(N_HIDDEN, 3 + N_RINGS)
+        with torch.no_grad():
+            self.last.weight *= 0.1
+            self.last.bias.zero_()
+
+    def _patterns(self, network: OffsetNetwork) -> Tensor:
+        patterns = network.patterns()
+        rings = torch.stack([patterns, *self.surroundings(patterns)])
+        patterns = (self.pattern_kernels[:, None] * rings).sum(dim=0)
+        if self.histology is not None:
+            patterns = patterns + self.histology(self.patches) * network.log_spread.exp()
+        return patterns
+
+    def forward(self, counts: Tensor, network: OffsetNetwork) -> Tensor:
+        """Fold changes over each gene's mean, pixels × genes."""
+        shares, totals = network.shares, counts.sum(dim=0).clamp(min=1e-3)
+        deviation = network.deviation(network.encode(counts).mean, self._patterns(network))
+        fold = relative_to_mean(positive_fold(deviation), shares)
+        flat = shares[:, None] * totals
+
+        with torch.no_grad():
+            mean = flat * fold
+            nearby = list(zip(self.surroundings(counts), self.surroundings(mean), strict=True))
+            features, local_folds = [fold.log(), (flat + 0.01).log() / 4, _surprise(counts, mean)], []
+            for ring, (observed, expected) in enumerate(nearby):
+                # Each ring averages more pixels than the last, so it needs a weaker prior.
+                prior = 0.5 / 3**ring
+                local_folds.append(((observed + prior) / (expected + prior)).log_())
+                features += [local_folds[-1], _surprise(observed, expected), expected.log1p()]
+            summary = _gene_summary(counts, mean, nearby[0][0] - nearby[0][1], fold, shares)
+
+        hidden = self.first(torch.stack(features)) + self.per_gene(summary).T[:, None]
+        trust, shift, log_shape, *pulls = self.last(hidden.relu_())
+        log_fold = (1 + trust) * fold.log() + shift
+        for pull, local_fold in zip(pulls, local_folds, strict=True):
+            log_fold = log_fold + (0.2 + pull) * local_fold
+        fold, shape = log_fold.clamp(-12, 12).exp(), (2 + 2 * log_shape).clamp(-6, 12).exp()
+        return relative_to_mean(fold * (shape + counts) / (shape + flat * fold), shares)
+
+
+def _surprise(observed: Tensor, expected: Tensor) -> Tensor:
+    return F.softsign(((observed + 0.1).sqrt_() - (expected + 0.1).sqrt_()))
+
+
+def _gene_summary(
+    counts: Tensor, mean: Tensor, nearby_residuals: Tensor, fold: Tensor, shares: Tensor
+) -> Tensor:
+    """Per gene: abundance, leftover dispersion and autocorrelation, and the pattern's strength."""
+    totals, residuals = counts.sum(dim=0), counts - mean
+    weights = 1 / (1 + mean)
+    unit = (mean * weights).square().sum(dim=0).sqrt() + 0.1
+    dispersion = ((residuals.square() - counts) * weights.square()).sum(dim=0) / unit
+    autocorrelation = (residuals * nearby_residuals * weights.square()).sum(dim=0) / unit
+    strength = (shares @ (fold - 1).square()).sqrt()
+    summary = [totals.log1p() / 4 - 1, dispersion.asinh() / 2, autocorrelation.asinh(), strength.log1p()]
+    return torch.stack(summary, dim=1)

@@ -1,0 +1,77 @@
+"""Likelihoods per pixel, and the priors over a gene's latent."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+PRIOR_DEGREES = 4.0
+_TINY = 1e-12
+
+
+class Poisson(nn.Module):
+    """Counts with no noise beyond sampling."""
+
+    def forward(self, counts: Tensor, mean: Tensor, hidden: Tensor) -> Tensor:
+        """The negative log-likelihood of each pixel, less the log(count!) that nothing changes."""
+        return mean - counts * (mean + _TINY).log()
+
+
+class NegativeBinomial(nn.Module):
+    """Overdispersed counts. The encoder gives the dispersion, so that unseen genes get one."""
+
+    def __init__(self, n_hidden: int) -> None:
+        super().__init__()
+        self.log_shape = nn.Linear(n_hidden, 1)
+
+    def shape(self, hidden: Tensor) -> Tensor:
+        """Each gene's inverse dispersion."""
+        return (1 + 5 * (self.log_shape(hidden)[:, 0] / 5).tanh()).exp()
+
+    def forward(self, counts: Tensor, mean: Tensor, hidden: Tensor) -> Tensor:
+        """The negative log-likelihood of each pixel, less log(count!)."""
+        shape = self.shape(hidden)
+        return (
+            (shape + counts) * (mean / shape).log1p()
+            - counts * (mean / shape + _TINY).log()
+            - ((counts + shape).lgamma() - shape.lgamma())
+        )
+
+
+class Bernoulli(nn.Module):
+    """Presence or absence."""
+
+    def forward(self, counts: Tensor, mean: Tensor, hidden: Tensor) -> Tensor:
+        """The negative log-likelihood of each pixel."""
+        return F.binary_cross_entropy(mean.clamp(max=1), counts, reduction="none")
+
+
+class GaussianPrior:
+    """The standard normal."""
+
+    def divergence(self, mean: Tensor, scale: Tensor) -> Tensor:
+        """Each gene's KL divergence from the prior."""
+        return ((mean.square() + scale.square() - 1) / 2 - scale.log()).sum(dim=1)
+
+    def sample(self, n_samples: int, n_latent: int) -> Tensor:
+        """Draw latents."""
+        return torch.randn(n_samples, n_latent)
+
+
+class StudentPrior(GaussianPrior):
+    """A multivariate Student t: most genes have almost no pattern, and a few have strong ones."""
+
+    def divergence(self, mean: Tensor, scale: Tensor) -> Tensor:
+        """An upper bound on the KL divergence, by Jensen's inequality, so the ELBO stays one."""
+        degrees, n_latent = PRIOR_DEGREES, mean.shape[1]
+        power = (degrees + n_latent) / 2
+        constant = math.lgamma(degrees / 2) - math.lgamma(power)
+        constant += n_latent / 2 * (math.log(degrees / 2) - 1)
+        square = (mean.square() + scale.square()).sum(dim=1)
+        return power * (square / degrees).log1p() - scale.log().sum(dim=1) + constant
+
+    def sample(self, n_samples: int, n_latent: int) -> Tensor:
+        """Draw latents."""
+        precision = torch.distributions.Chi2(PRIOR_DEGREES).sample((n_samples, 1)) / PRIOR_DEGREES
+        return super().sample(n_samples, n_latent) / precision.sqrt()

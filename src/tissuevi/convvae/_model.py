@@ -1,0 +1,423 @@
+"""The SpatialConvVAE model class."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from anndata import AnnData
+from scipy import sparse, stats
+from torch import Tensor
+
+from tissuevi import _constants as keys
+from tissuevi._checks import check_count, positions_of
+from tissuevi._inputs import Tissue, gene_identifiers, read_tissue
+from tissuevi._tables import empty_table, library_sizes
+from tissuevi.base import TissueModel, run_training, seeded
+from tissuevi.pp._graph import neighbor_mean
+
+from . import _patterns as patterns
+from ._data import (
+    HELD_OUT_SHARE,
+    GeneDataModule,
+    SplitCountsDataModule,
+    image_batches,
+    split_counts,
+)
+from ._gene_modules import cluster_genes
+from ._grid import Grid, GridKind, check_grid_options, make_grid
+from ._histology import image_patches
+from ._lattice import Lattice
+from ._layers import PixelMap
+from ._module import SpatialConvVAEModule
+from ._networks import OffsetNetwork, relative_to_mean
+from ._presets import Likelihood, Recipe, make_recipe
+from ._significance import spatial_pvalues
+from ._spots import Spots
+from ._start import start_from_components
+from ._training_plan import DenoiserTrainingPlan, SpatialConvVAETrainingPlan
+
+
+
+class SpatialConvVAE(TissueModel):
+    """Embeds genes, each seen as an image of counts, to find patterns and modules and to denoise.
+
+    After Abhishek Sarkar's notebook "Convolutional VAE for spatial transcriptomic data". Methods
+    that take `adata` also work on other genes, measured on the same spots.
+
+    Parameters
+    ----------
+    adata
+        Data registered with `setup_anndata`.
+    preset
+        `"default"`, or `"paper"` for the notebook's network.
+    seed
+        By default `scvi.settings.seed`, or 0 if that is unset.
+    n_latent
+        The length of a gene's latent: 20, or 4 in the paper preset.
+    gene_likelihood
+        `"poisson"` (the default), `"nb"`, or `"bernoulli"` for zeros and ones.
+    n_mc_samples
+        Latents drawn per gene and training step; 1 by default.
+
+    Examples
+    --------
+    >>> SpatialConvVAE.setup_anndata(adata)
+    >>> vae = SpatialConvVAE(adata)
+    >>> vae.train()
+    >>> adata.var["module"] = vae.find_modules()
+    """
+
+    _saved_classes = (Recipe, Spots, Grid, Lattice)
+    module: SpatialConvVAEModule
+
+    def __init__(
+        self,
+        adata: AnnData,
+        preset: Literal["default", "paper"] = "default",
+        seed: int | None = None,
+        *,
+        n_latent: int | None = None,
+        gene_likelihood: Likelihood | None = None,
+        n_mc_samples: int | None = None,
+    ) -> None:
+        super().__init__(adata, seed)
+        self.init_params_ = self._get_init_params(locals())
+        self.recipe_ = make_recipe(preset, self._chosen_options())
+        setup, tissue = self.registry_["setup_args"], self._tissue()
+        grid = make_grid(tissue, setup["grid"], setup["bin_size"])
+
+        sizes = tissue.values.sum(axis=1, dtype=np.float64)
+        if self.recipe_.gene_likelihood == "bernoulli":
+            if grid.pool(tissue.values).max() > 1:
+                raise ValueError(
+                    "gene_likelihood='bernoulli' needs zeros and ones, with one spot per pixel."
+                )
+            sizes = np.ones_like(sizes)
+        self.spots_ = Spots(adata.obs_names.tolist(), tissue.coordinates, sizes, grid)
+
+        self.patches_: np.ndarray | None = None
+        if (image_key := setup["image_key"]) is not None:
+            if not self.recipe_.denoiser_steps:
+                raise ValueError("image_key needs preset='default' and a count likelihood.")
+            self.patches_ = image_patches(adata, tissue, grid, image_key, setup["sample_key"])
+        self.modules_: dict[str, list[str]] | None = None
+        self._initialize_module()
+
+    @classmethod
+    def setup_anndata(
+        cls,
+        adata: AnnData,
+        layer: str | None = None,
+        spatial_key: str = keys.SPATIAL,
+        sample_key: str | None = None,
+        *,
+        grid: GridKind = "auto",
+        bin_size: float | None = None,
+        image_key: str | None = None,
+    ) -> None:
+        """Check and register the data. Only scvi's `_scvi_*` keys are written, to `uns`.
+
+        Parameters
+        ----------
+        adata
+            Raw counts, spots or cells × genes.
+        layer
+            The layer to use instead of `X`.
+        spatial_key
+            Two columns of coordinates in `obsm`.
+        sample_key
+            The `obs` column that names the sections, if there are several. No kernel crosses
+            between them.
+        grid
+            `"hex"`, `"square"` or `"bins"`. `"auto"` recognises an array from `obs["array_row"]`
+            and `obs["array_col"]` or from the coordinates, and bins anything else.
+        bin_size
+            The side of a bin in the coordinates' units. By default a bin holds about four cells.
+        image_key
+            The H&E image in `uns["spatial"]`, such as `"hires"`, to denoise with.
+        """
+        cls._register(adata, cls._get_setup_method_args(**locals()))
+
+    @classmethod
+    def _read(cls, adata: AnnData, setup_args: Mapping[str, Any]) -> Tissue:
+        check_grid_options(setup_args["grid"], setup_args["bin_size"])
+        slots = {name: setup_args[name] for name in ("layer", "spatial_key", "sample_key")}
+        return read_tissue(adata, **slots)
+
+    def _build_module(self) -> SpatialConvVAEModule:
+        patches = None if self.patches_ is None else torch.tensor(self.patches_)
+        sizes = torch.tensor(self.spots_.pixel_sizes).float()
+        return SpatialConvVAEModule(self.spots_.grid.lattice, sizes, patches, self.recipe_)
+
+    def _check_compatible(self, adata: AnnData) -> None:
+        self.spots_.matched(adata.obs_names, self._tissue(adata).coordinates)
+
+    def _summary(self) -> str:
+        lattice, recipe = self.spots_.grid.lattice, self.recipe_
+        return (
+            f"{len(lattice)} {lattice.kind} pixels, n_latent {recipe.n_latent}, "
+            f"{recipe.gene_likelihood} likelihood"
+        )
+
+    def _counts(self, adata: AnnData | None) -> tuple[sparse.csr_array, Spots]:
+        """Genes × pixels, and the model's spots in the order of `adata`."""
+        tissue = self._tissue(adata)
+        spots = self.spots_.matched(self._data(adata).obs_names, tissue.coordinates)
+        return spots.grid.pool(tissue.values), spots
+
+    def _trained_counts(self, adata: AnnData | None) -> tuple[sparse.csr_array, Spots]:
+        self._require_trained()
+        return self._counts(adata)
+
+    def _gene_positions(self, adata: AnnData | None, genes: str | Sequence[str]) -> np.ndarray:
+        return positions_of(genes, gene_identifiers(self._data(adata).var), "the data's genes")
+
+    def train(
+        self,
+        max_epochs: int | None = None,
+        *,
+        batch_size: int | None = None,
+        validation_size: float = 0.05,
+        early_stopping: bool | None = None,
+        accelerator: str = "auto",
+        devices: int | list[int] | str = 1,
+        plan_kwargs: dict[str, Any] | None = None,
+        **trainer_kwargs: Any,
+    ) -> None:
+        """Train the autoencoder and then its denoiser. Modules found earlier are discarded.
+
+        Parameters
+        ----------
+        max_epochs
+            Passes over the genes: as many as make about 400 steps, or 40 in the paper preset.
+        batch_size
+            Genes per step (128, or 64); fewer on large grids.
+        validation_size
+            The share of genes held out, up to 256 of them. `model.validation_indices` has them.
+        early_stopping
+            Stop when the held-out genes gain no more, and keep the best weights. On in the
+            default preset.
+        accelerator, devices
+            As in scvi-tools.
+        plan_kwargs
+            `lr` and `weight_decay` of the autoencoder.
+        **trainer_kwargs
+            Passed to `scvi.train.Trainer`, such as `enable_progress_bar=False`.
+        """
+        recipe, rng = self.recipe_, np.random.default_rng(self.seed_)
+        if not 0 <= validation_size < 1:
+            raise ValueError(f"validation_size must be from 0 to below 1, not {validation_size!r}.")
+        # In name order, so that nothing depends on the order of the columns.
+        by_name = gene_identifiers(self._data(None).var).argsort()
+        counts = self._counts(None)[0][by_name]
+        if recipe.denoiser_steps:
+            counts, held_out = split_counts(counts, HELD_OUT_SHARE, rng)
+        genes = rng.permutation(np.flatnonzero(np.diff(counts.indptr)))
+        batch_size = recipe.batch_size if batch_size is None else batch_size
+        data = GeneDataModule(counts, genes, batch_size, validation_size)
+        if max_epochs is None:
+            max_epochs = data.epochs_for(recipe.max_steps, recipe.max_epochs)
+        stops_early = recipe.early_stopping if early_stopping is None else early_stopping
+        patience = trainer_kwargs.pop("early_stopping_patience", max(2, max_epochs // 5))
+        plan = SpatialConvVAETrainingPlan(
+            self.module, patience if stops_early else None, **(plan_kwargs or {})
+        )
+
+        if isinstance(self.module.network, OffsetNetwork) and not self.is_trained_:
+            start_from_components(self.module.network, counts[np.sort(data.train_idx)])
+        self.modules_ = None
+        hardware = {"accelerator": accelerator, "devices": devices}
+        trainer_kwargs.setdefault("check_val_every_n_epoch", 1 if len(data.val_idx) else None)
+        run_training(self, plan, data, max_epochs, **hardware, **trainer_kwargs)
+        if recipe.denoiser_steps:
+            run_training(
+                self,
+                DenoiserTrainingPlan(self.module),
+                SplitCountsDataModule(counts, held_out),
+                recipe.denoiser_steps // SplitCountsDataModule.STEPS_PER_EPOCH,
+                enable_progress_bar=trainer_kwargs.get("enable_progress_bar", True),
+                **hardware,
+            )
+        self.train_indices, self.validation_indices = by_name[data.train_idx], by_name[data.val_idx]
+
+    def get_latent_representation(
+        self,
+        adata: AnnData | None = None,
+        indices: Sequence[int] | np.ndarray | None = None,
+        *,
+        batch_size: int | None = None,
+    ) -> np.ndarray:
+        """One latent per gene: genes × `n_latent`, which fits `adata.varm`.
+
+        Parameters
+        ----------
+        adata
+            Any genes on the same spots. By default the registered data.
+        indices
+            The genes to return.
+        batch_size
+            Genes per pass.
+        """
+        counts, _ = self._trained_counts(adata)
+        counts = counts if indices is None else counts[np.asarray(indices)]
+        return patterns.latent_means(self.module, counts, batch_size)
+
+    @torch.no_grad()
+    def get_normalized_expression(
+        self,
+        adata: AnnData | None = None,
+        indices: Sequence[int] | np.ndarray | None = None,
+        *,
+        gene_list: Sequence[str] | None = None,
+        library_size: float | Literal["observed"] = 1e4,
+        batch_size: int | None = None,
+    ) -> pd.DataFrame:
+        """Denoised expression, spots × genes.
+
+        Neighbouring spots share information here, so do not test it for significance.
+
+        Parameters
+        ----------
+        adata, batch_size
+            See `get_latent_representation`.
+        indices
+            The spots to return.
+        gene_list
+            The genes to return; by default all.
+        library_size
+            The total count that each spot is scaled to. `"observed"` gives expected counts, or
+            probabilities with the Bernoulli likelihood.
+        """
+        counts, spots = self._trained_counts(adata)
+        genes = self._data(adata).var_names
+        if gene_list is not None:
+            positions = self._gene_positions(adata, gene_list)
+            counts, genes = counts[positions], genes[positions]
+        spots = spots if indices is None else spots[np.asarray(indices)]
+        sizes = library_sizes(library_size, spots.sizes)
+
+        table, start = empty_table(len(sizes), len(genes)), 0
+        for batch in image_batches(counts, batch_size, self.device):
+            rates = self.module.denoise(batch).cpu().numpy()[spots.grid.pixel_of_spot]
+            table[:, start : start + batch.shape[1]] = rates * sizes[:, None]
+            start += batch.shape[1]
+        return pd.DataFrame(table, index=spots.names, columns=genes, copy=False)
+
+    def _significance(self, counts: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+        pvalues = spatial_pvalues(counts, self.spots_.pixel_sizes, self.spots_.grid.lattice)
+        return pvalues, stats.false_discovery_control(pvalues)
+
+    def get_spatial_genes(self, adata: AnnData | None = None) -> pd.DataFrame:
+        """Score and test each gene for a spatial pattern.
+
+        Returns
+        -------
+        A table on `var_names`. Rank by `score`, an effect size: about the standard deviation of
+        the gene's denoised log fold change. `pval` comes from a test on the raw counts, and
+        `qval` is its Benjamini–Hochberg false discovery rate.
+        """
+        counts, spots = self._trained_counts(adata)
+        scores = patterns.spatial_scores(self.module, counts, spots.grid.lattice)
+        pvalues, qvalues = self._significance(counts)
+        columns = {"score": scores, "pval": pvalues, "qval": qvalues}
+        return pd.DataFrame(columns, index=self._data(adata).var_names)
+
+    def find_modules(self, n_modules: int | None = None, *, fdr: float = 0.05) -> pd.Series:
+        """Group the registered genes by their latents, and keep the groups for the module scores.
+
+        Parameters
+        ----------
+        n_modules
+            By default the count from 2 to 15 with the best silhouette.
+        fdr
+            Genes with a higher `qval` have no pattern, and get no module.
+
+        Returns
+        -------
+        A categorical Series on `var_names`. Modules are numbered from `"0"`, largest first.
+        """
+        if n_modules is not None:
+            check_count("n_modules", n_modules)
+        counts, spots = self._trained_counts(None)
+        genes = gene_identifiers(self._data(None).var)
+        patterned = genes.argsort()[self._significance(counts)[1][genes.argsort()] <= fdr]
+        if (n_modules or 0) > len(patterned):
+            raise ValueError(
+                f"n_modules={n_modules}, but only {len(patterned)} genes have a pattern at "
+                f"fdr={fdr}. Ask for fewer modules, or raise fdr."
+            )
+        codes = np.full(len(genes), -1)
+        if len(patterned):
+            directions = patterns.directions(self.module, counts[patterned], spots.grid.lattice)
+            codes[patterned] = cluster_genes(directions, n_modules, self.seed_)
+        self.modules_ = {
+            str(number): genes[codes == number].tolist() for number in range(codes.max() + 1)
+        }
+        labels = pd.Categorical.from_codes(codes, pd.Index(self.modules_.keys(), dtype=str))
+        return pd.Series(labels, index=self._data(None).var_names, name=keys.MODULE)
+
+    def get_module_scores(self, adata: AnnData | None = None) -> pd.DataFrame:
+        """Spots × modules: log2 of the denoised fold change, averaged over a module's genes."""
+        if self.modules_ is None:
+            raise RuntimeError("The model has no modules yet. Call find_modules() first.")
+        counts, spots = self._trained_counts(adata)
+        folds = np.empty((counts.shape[1], len(self.modules_)), np.float32)
+        for number, genes in enumerate(self.modules_.values()):
+            members = counts[self._gene_positions(adata, genes)]
+            folds[:, number] = patterns.mean_fold(self.module, members)
+        return spots.table(np.log2(folds), list(self.modules_))
+
+    def get_similar_genes(
+        self, gene: str, n_genes: int = 10, adata: AnnData | None = None
+    ) -> pd.Series:
+        """The genes with a significant pattern most like that of `gene`, with the correlation."""
+        check_count("n_genes", n_genes)
+        counts, spots = self._trained_counts(adata)
+        (query,) = self._gene_positions(adata, gene)
+        directions = patterns.directions(self.module, counts, spots.grid.lattice)
+        similarity = pd.Series(directions @ directions[query], self._data(adata).var_names)
+        is_candidate = self._significance(counts)[1] <= 0.05
+        is_candidate[query] = False
+        return similarity[is_candidate].nlargest(n_genes).rename("correlation")
+
+    def get_saliency(
+        self, latent_dim: int | None = None, gene: str | None = None, adata: AnnData | None = None
+    ) -> pd.Series:
+        """Per spot: how much the latent moves when a share of a gene's counts is added there.
+
+        Parameters
+        ----------
+        latent_dim
+            One dimension of the latent; by default its length.
+        gene
+            One gene; by default the mean over the 256 most abundant ones.
+        adata
+            See `get_latent_representation`.
+        """
+        if latent_dim is not None:
+            check_count("latent_dim", latent_dim, minimum=0, maximum=self.recipe_.n_latent - 1)
+        counts, spots = self._trained_counts(adata)
+        counts = counts if gene is None else counts[self._gene_positions(adata, gene)]
+        values = patterns.saliency(self.module, counts, latent_dim)
+        return spots.table(values[:, None], ["saliency"])["saliency"]
+
+    def get_latent_traversal(
+        self, latent_dim: int, values: Sequence[float] = (-4, -2, 0, 2, 4)
+    ) -> pd.DataFrame:
+        """Spots × `values`: the decoded fold changes as one latent moves and the rest stay 0."""
+        self._require_trained()
+        check_count("latent_dim", latent_dim, minimum=0, maximum=self.recipe_.n_latent - 1)
+        latent = torch.zeros(len(values), self.recipe_.n_latent)
+        latent[:, latent_dim] = torch.tensor(values)
+        return self.spots_.table(patterns.decoded_folds(self.module, latent), list(values))
+
+    def sample_prior(self, n_samples: int = 10, *, seed: int | None = None) -> pd.DataFrame:
+        """Spots × samples: the fold changes of imaginary genes, drawn from the prior."""
+        self._require_trained()
+        check_count("n_samples", n_samples)
+        with seeded(self.seed_ if seed is None else seed):
+            latent = self.module.prior.sample(n_samples, self.recipe_.n_latent)
+        return self.spots_.table(patterns.decoded_folds(self.module, latent), list(range(n_samples)))

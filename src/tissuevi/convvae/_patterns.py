@@ -1,0 +1,86 @@
+"""What a trained module says about the genes' patterns. Counts are genes × pixels."""
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from tissuevi.pp._graph import neighbor_mean
+
+from ._data import image_batches, images
+from ._gene_modules import pattern_directions
+from ._lattice import Lattice
+from ._layers import PixelMap
+from ._module import SpatialConvVAEModule
+
+_N_EXAMPLE_GENES = 256
+
+
+def _most_abundant(counts: sparse.csr_array) -> np.ndarray:
+    return np.argsort(-counts.sum(axis=1), kind="stable")[:_N_EXAMPLE_GENES]
+
+
+@torch.no_grad()
+def latent_means(
+    module: SpatialConvVAEModule, counts: sparse.csr_array, batch_size: int | None = None
+) -> np.ndarray:
+    """Genes × n_latent."""
+    batches = image_batches(counts, batch_size, module.device)
+    return torch.cat([module.inference(batch).mean for batch in batches]).cpu().numpy()
+
+
+@torch.no_grad()
+def decoded_folds(module: SpatialConvVAEModule, latent: Tensor) -> np.ndarray:
+    """Pixels × latents: the fold changes over the mean that `latent` decodes to."""
+    maps = [module.generative(part.to(module.device)) for part in latent.float().split(16)]
+    return module.fold_changes(torch.cat(maps, dim=1)).cpu().numpy()
+
+
+@torch.no_grad()
+def spatial_scores(
+    module: SpatialConvVAEModule, counts: sparse.csr_array, lattice: Lattice
+) -> np.ndarray:
+    """The spread of each gene's denoised fold change, counting only what neighbours share.
+
+    Twice the square root stands in for the logarithm, which silent regions would dominate.
+    """
+    around, shares, scores = PixelMap(neighbor_mean(lattice.adjacency())), module.shares, []
+    for batch in image_batches(counts, None, module.device):
+        roots = 2 * module.fold_changes(module.denoise(batch)).sqrt()
+        roots -= shares @ roots
+        scores.append((shares @ (roots * around(roots))).clamp(min=0).sqrt() * batch.any(dim=0))
+    return torch.cat(scores).cpu().numpy()
+
+
+@torch.no_grad()
+def mean_fold(module: SpatialConvVAEModule, counts: sparse.csr_array) -> np.ndarray:
+    """Each pixel's denoised fold change, averaged over the genes."""
+    batches = image_batches(counts, None, module.device)
+    sums = [module.fold_changes(module.denoise(batch)).sum(dim=1) for batch in batches]
+    return torch.stack(sums).sum(dim=0).cpu().numpy() / counts.shape[0]
+
+
+def directions(
+    module: SpatialConvVAEModule, counts: sparse.csr_array, lattice: Lattice
+) -> np.ndarray:
+    """The genes' latents as unit vectors, in the metric of their smoothed maps."""
+    latent, examples = latent_means(module, counts), _most_abundant(counts)
+    around, shares = neighbor_mean(lattice.adjacency()), module.shares.cpu().numpy()
+    maps = around @ (around @ decoded_folds(module, torch.tensor(latent[examples])))
+    return pattern_directions(latent, examples, (maps - shares @ maps) * np.sqrt(shares)[:, None])
+
+
+def saliency(
+    module: SpatialConvVAEModule, counts: sparse.csr_array, latent_dim: int | None
+) -> np.ndarray:
+    """How one latent, or the latent's length, answers to each pixel's share of a gene's counts."""
+    examples = _most_abundant(counts)
+    total = torch.zeros(counts.shape[1], device=module.device)
+    for genes in np.array_split(examples, -(-len(examples) // 16)):
+        batch = images(counts, genes).to(module.device).requires_grad_()
+        with torch.enable_grad():
+            mean = module.inference(batch).mean
+            response = mean.norm(dim=1) if latent_dim is None else mean[:, latent_dim]
+            (gradient,) = torch.autograd.grad(response.sum(), batch)
+        total += gradient @ batch.detach().sum(dim=0)
+    return total.cpu().numpy() / len(examples)

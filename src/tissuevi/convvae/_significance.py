@@ -1,0 +1,78 @@
+"""Test each gene for a spatial pattern, on its raw counts.
+
+The network plays no part here: it shares information between neighbours, so a test on its output
+would find patterns in noise.
+"""
+
+import numpy as np
+import torch
+from scipy import sparse, stats
+from torch import Tensor
+
+from tissuevi._sparse import SparseMatrix
+
+from ._data import image_batches
+from ._lattice import Lattice
+
+MIN_PIXELS = 50
+MAX_SCALES = 6
+
+
+def _residual_moments(counts: Tensor, shares: Tensor, adjacency: SparseMatrix) -> Tensor:
+    """Per gene: the neighbours' summed products, and power sums, of the standardised residuals."""
+    # Pearson residuals up to a factor per gene; the floor tames a stray count in a tiny pixel.
+    residuals = (counts - shares * counts.sum(dim=0)) / (shares + 0.1 * shares.mean()).sqrt()
+    residuals -= residuals.mean(dim=0)
+    residuals /= residuals.square().sum(dim=0).sqrt().clamp(min=1e-6)
+    squares = residuals.square()
+    cubes = squares * residuals
+    products = residuals * (adjacency @ residuals)
+    return torch.stack([term.sum(dim=0) for term in (products, cubes, squares**2, cubes**2)])
+
+
+def moran_pvalues(
+    counts: sparse.csr_array, sizes: np.ndarray, adjacency: sparse.csr_array
+) -> np.ndarray:
+    """One-sided p-values of Moran's I on Pearson residuals, against shuffled pixels.
+
+    The null's mean and variance are exact (Cliff and Ord). Its skewness, which is large for rare
+    genes, is taken to first order in the density of the graph and matched by a Gamma.
+    """
+    shares = torch.tensor(sizes / sizes.sum()).float()[:, None]
+    graph = SparseMatrix.from_scipy(adjacency)
+    batches = image_batches(counts, None, torch.device("cpu"))
+    moments = torch.cat([_residual_moments(batch, shares, graph) for batch in batches], dim=1)
+    statistic, sum3, sum4, sum6 = moments.double().numpy()
+
+    n, degrees = len(sizes), adjacency.sum(axis=1).astype(float)
+    n_links, n_paths = degrees.sum(), (degrees * (degrees - 1)).sum()
+    n_apart = n_links**2 - 2 * n_links - 4 * n_paths
+    n_pairs = n * (n - 1.0)
+    mean = -n_links / n_pairs
+    variance = (
+        2 * n_links * (1 - sum4) / n_pairs
+        + 4 * n_paths * (2 * sum4 - 1) / (n_pairs * (n - 2))
+        + n_apart * (3 - 6 * sum4) / (n_pairs * (n - 2) * (n - 3))
+        - mean**2
+    ).clip(min=1e-12)
+    density = n_links / n_pairs
+    n_triangles = (adjacency @ adjacency).multiply(adjacency).sum() - degrees.mean() ** 3
+    third = 4 * n_links * (1 - density) * (1 - 2 * density) * (sum3**2 - sum6) / n_pairs
+    third += 8 * n_triangles * (1 - 3 * sum4 + 2 * sum6) / (n_pairs * (n - 2))
+    skewness = (third / variance**1.5).clip(min=0)
+    pvalues = stats.pearson3.sf((statistic - mean) / np.sqrt(variance), skewness)
+    # A gene seen in one pixel has no pair of neighbours to compare.
+    return np.where(np.diff(counts.indptr) > 1, pvalues, 1.0)
+
+
+def spatial_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattice) -> np.ndarray:
+    """Moran's test on the pixels and on ever larger bins of them, joined by Simes' rule."""
+    by_scale = []
+    while not by_scale or (len(lattice) >= MIN_PIXELS and len(by_scale) < MAX_SCALES):
+        used = np.flatnonzero(sizes > 0)
+        adjacency = lattice.adjacency()[used][:, used]
+        by_scale.append(moran_pvalues(counts[:, used], sizes[used], adjacency))
+        lattice, sums = lattice.halved()
+        counts, sizes = (counts @ sums.T).tocsr(), sums @ sizes
+    ranks = np.arange(1, len(by_scale) + 1)[:, None]
+    return (np.sort(by_scale, axis=0) * len(by_scale) / ranks).min(axis=0)

@@ -1,0 +1,46 @@
+"""Start the linear path from the principal components of the Pearson residuals."""
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from tissuevi._sparse import SparseMatrix, leading_eigenvectors
+
+from ._networks import OffsetNetwork
+
+# Genes with fewer counts than this, and pixels below this share of the mean size, count less.
+RARE_TOTAL = 20
+SMALL_PIXEL = 0.1
+
+
+@torch.no_grad()
+def start_from_components(network: OffsetNetwork, counts: sparse.csr_array) -> None:
+    """Set the loadings and their spreads from `counts`, genes × pixels."""
+    shares = network.shares.cpu().numpy()
+    damping = 1 / np.sqrt(shares + SMALL_PIXEL * shares.mean())
+    totals = counts.sum(axis=1).clip(min=1)
+    # Otherwise each of a few abundant, noisy genes would take a component for itself.
+    dispersion = (counts.power(2) @ damping**2 / totals - totals * ((shares * damping) ** 2).sum())
+    dispersion = (dispersion / len(shares)).clip(min=1)
+    weights = 1 / np.sqrt((totals + RARE_TOTAL) * dispersion**DISP)
+    scaled = sparse.diags_array(weights) @ counts @ sparse.diags_array(damping)
+    matrix = SparseMatrix.from_scipy(scaled.astype(np.float32))
+    flat, level = torch.tensor(shares * damping)[:, None], torch.tensor(weights * totals).float()[:, None]
+
+    def gram(basis: Tensor) -> Tensor:
+        scores = matrix @ basis - level @ (flat.T @ basis)
+        return matrix.T @ scores - flat @ (level.T @ scores)
+
+    n_latent = network.loadings.shape[1]
+    axes = leading_eigenvectors(gram, len(shares), n_latent).numpy()
+    loadings = np.zeros((len(shares), n_latent), np.float32)
+    loadings[:, : axes.shape[1]] = axes * damping[:, None]
+    loadings -= shares @ loadings
+
+    # What sampling noise cannot explain of the genes' coefficients, as a typical gene's share.
+    z_scores = counts @ loadings / np.sqrt(totals)[:, None]
+    excess = (z_scores**2 - shares @ loadings**2).sum(axis=0) / totals.sum()
+    network.loadings.copy_(torch.tensor(loadings))
+    network.log_spread.copy_(torch.tensor(np.log(excess.clip(min=1e-4)) / 2 - 1))
+DISP=1.0

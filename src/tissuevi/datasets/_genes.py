@@ -1,0 +1,98 @@
+"""Sections with planted gene patterns."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+from sklearn.datasets import make_moons
+
+from tissuevi import _constants as keys
+
+from ._layouts import Layout, place_spots, section, unit_square
+
+
+def _patterns(position: np.ndarray) -> pd.DataFrame:
+    x, y = position.T
+    radius = np.hypot(x - 0.5, y - 0.5)
+    shapes = pd.DataFrame(
+        {
+            "gradient": x,
+            "band": np.exp(-(((y - 0.25) / 0.08) ** 2)),
+            "blob": np.exp(-((np.hypot(x - 0.25, y - 0.75) / 0.15) ** 2)),
+            "ring": np.exp(-(((radius - 0.3) / 0.06) ** 2)),
+            "stripes": np.sin(8 * np.pi * x),
+            "checks": np.sin(4 * np.pi * x) * np.sin(4 * np.pi * y),
+            "streak": np.exp(-(((x - y) / 0.08) ** 2)),
+            "dots": (np.cos(6 * np.pi * x) + np.cos(6 * np.pi * y)).clip(min=0.5),
+        }
+    )
+    return (shapes - shapes.mean()) / shapes.std()
+
+
+def planted_patterns(
+    n_spots: int = 1600,
+    n_genes: int = 600,
+    *,
+    layout: Layout = "hex",
+    patterned_share: float = 0.4,
+    effect: tuple[float, float] = (0.1, 0.6),
+    abundance: tuple[float, float] = (0.05, 5.0),
+    seed: int = 0,
+) -> AnnData:
+    """Genes that follow one of eight patterns or none, with the truth in `var`.
+
+    `var["pattern"]` names the pattern, and `var["effect"]` is the standard deviation of the log
+    fold change. Abundance is drawn independently of both.
+
+    Parameters
+    ----------
+    n_spots, n_genes
+        The size of the section.
+    layout
+        `"hex"` as on Visium, `"square"`, or `"cells"` at random positions.
+    patterned_share
+        The share of genes with a pattern.
+    effect
+        The range of the effects.
+    abundance
+        The range of the mean counts per spot, sampled evenly in the logarithm.
+    seed
+        The same seed gives the same section.
+    """
+    rng = np.random.default_rng(seed)
+    coordinates = place_spots(n_spots, layout, rng)
+    shapes = _patterns(unit_square(coordinates))
+    numbers = np.arange(n_genes)
+    pattern = rng.permutation(np.where(numbers < patterned_share * n_genes, numbers % 8, -1))
+    effects = np.where(pattern >= 0, rng.uniform(*effect, n_genes), 0)
+    levels = np.exp(rng.uniform(*np.log(abundance), n_genes))
+    sizes = rng.lognormal(sigma=0.3, size=n_spots)
+
+    columns = []
+    for gene in numbers:
+        fold = np.exp(effects[gene] * shapes.iloc[:, pattern[gene]].to_numpy())
+        mean = levels[gene] * sizes * fold / fold.mean()
+        columns.append(sparse.csr_array(rng.poisson(rng.gamma(10, mean / 10))[None]))
+    adata = section(sparse.vstack(columns).T, coordinates)
+    adata.var[keys.TRUE_PATTERN] = pd.Categorical.from_codes(pattern, shapes.columns)
+    adata.var[keys.TRUE_EFFECT] = effects
+    return adata
+
+
+def two_moons(n_genes: int = 1000, n_bins: int = 64, *, seed: int = 0) -> AnnData:
+    """The experiment of Sarkar's notebook: each gene is a very noisy image of one of two moons.
+
+    `var["pattern"]` names the moon. Counts are negative binomial, with an inverse dispersion
+    between exp(-3) and 1.
+    """
+    rng = np.random.default_rng(seed)
+    points, moon = make_moons(5000, noise=0.15, random_state=seed)
+    extent = np.column_stack([points.min(axis=0), points.max(axis=0)])
+    densities = np.stack(
+        [np.histogramdd(points[moon == m], n_bins, extent, density=True)[0].ravel() for m in (0, 1)]
+    )
+    pattern, shape = rng.integers(2, size=n_genes), np.exp(rng.uniform(-3, 0, (n_genes, 1)))
+    counts = rng.poisson(rng.gamma(shape, densities[pattern] / shape))
+    adata = section(counts.T, np.indices((n_bins, n_bins), dtype=float).reshape(2, -1).T)
+    adata.var[keys.TRUE_PATTERN] = pd.Categorical.from_codes(pattern, ["first", "second"])
+    return adata

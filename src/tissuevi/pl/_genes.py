@@ -1,0 +1,103 @@
+"""Plots of gene patterns."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm
+from sklearn.manifold import TSNE
+from sklearn.preprocessing import normalize
+
+from tissuevi import _constants as keys
+from tissuevi._checks import check_key, positions_of
+from tissuevi._inputs import Tissue, gene_identifiers, read_coordinates, read_samples
+from tissuevi.convvae import SpatialConvVAE
+from tissuevi.tl import gamma_poisson_denoise
+
+from ._canvas import category_colors, draw_legend, draw_maps, paint, panels
+
+MAX_EMBEDDED_GENES = 3000
+
+
+def _signed(values: np.ndarray) -> dict:
+    limit = np.quantile(np.abs(values), 0.99) or 1.0
+    return {"cmap": "RdBu_r", "norm": CenteredNorm(halfrange=limit)}
+
+
+def _with_data(model: SpatialConvVAE, adata: AnnData | None) -> tuple[AnnData, Tissue]:
+    return model._data(adata), model._tissue(adata)
+
+
+def denoised_gene(model: SpatialConvVAE, gene: str, adata: AnnData | None = None) -> list[Axes]:
+    """Map one gene three ways, on one scale: observed, denoised without space, and by `model`."""
+    adata, tissue = _with_data(model, adata)
+    column = positions_of(gene, gene_identifiers(adata.var), "the data's genes")
+    observed = tissue.values[:, column].toarray()[:, 0] / tissue.values.sum(axis=1).clip(min=1)
+    naive = gamma_poisson_denoise(adata, layer=model.get_setup_arg("layer"), gene_list=[gene])
+    spatial = model.get_normalized_expression(adata, gene_list=[gene])
+    maps = pd.DataFrame(
+        np.column_stack([1e4 * observed, naive, spatial]),
+        columns=[f"{gene}: {kind}" for kind in ("observed", "Gamma–Poisson", "SpatialConvVAE")],
+    )
+    top = np.quantile(maps.iloc[:, 1:], 0.995)
+    style = {"cmap": "magma", "clim": (0, top)}
+    return draw_maps(maps, tissue.coordinates, tissue.samples, "per 10,000 counts", lambda _: style)
+
+
+def modules(
+    adata: AnnData,
+    key: str = keys.SPATIAL,
+    *,
+    spatial_key: str = keys.SPATIAL,
+    sample_key: str | None = None,
+) -> list[Axes]:
+    """Map the score of each gene module. `key` is the `key_added` of `tl.gene_patterns`."""
+    check_key("key", key + keys.MODULE_SCORES_SUFFIX, adata.obsm, "adata.obsm")
+    scores = adata.obsm[key + keys.MODULE_SCORES_SUFFIX]
+    if scores.shape[1] == 0:
+        raise ValueError("No gene has a spatial pattern, so there are no modules to draw.")
+    sizes = adata.var[key + keys.MODULE_SUFFIX].value_counts()
+    maps = scores.rename(columns=lambda name: f"module {name} ({sizes.get(name, 0)} genes)")
+    coordinates, samples = read_coordinates(adata, spatial_key), read_samples(adata, sample_key)
+    return draw_maps(maps, coordinates, samples, "log2 fold change", _signed)
+
+
+def saliency(
+    model: SpatialConvVAE,
+    latent_dim: int | None = None,
+    gene: str | None = None,
+    adata: AnnData | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Axes | list[Axes]:
+    """Map `model.get_saliency`; several sections give a list of axes."""
+    values = model.get_saliency(latent_dim, gene, adata)
+    title = "length of the latent" if latent_dim is None else f"latent {latent_dim}"
+    maps = values.to_frame(title if gene is None else f"{gene}: {title}")
+    _, tissue = _with_data(model, adata)
+    axes = draw_maps(maps, tissue.coordinates, tissue.samples, "saliency", _signed, ax)
+    return axes[0] if len(axes) == 1 else axes
+
+
+def gene_embedding(adata: AnnData, key: str = keys.SPATIAL, *, ax: Axes | None = None) -> Axes:
+    """Draw a t-SNE of the latents of the genes in modules, at most the 3,000 strongest.
+
+    `key` is the `key_added` of `tl.gene_patterns`.
+    """
+    column = key + keys.MODULE_SUFFIX
+    check_key("key", column, adata.var, "adata.var")
+    labels = pd.Categorical(adata.var[column])
+    strongest = np.argsort(-adata.var[key + keys.SCORE_SUFFIX].to_numpy())
+    genes = strongest[labels.codes[strongest] >= 0][:MAX_EMBEDDED_GENES]
+    if len(genes) < 4:
+        raise ValueError(f"Only {len(genes)} genes have a pattern, too few to draw an embedding.")
+    layout = TSNE(perplexity=min(30, len(genes) / 4), max_iter=500, init="random", random_state=0)
+    points = layout.fit_transform(normalize(adata.varm[keys.GENE_LATENT][genes]))
+
+    (ax,) = panels(1, ax)
+    colors = category_colors(adata, column, labels)
+    size = min(30, 10_000 / len(genes))
+    ax.scatter(*points.T, c=paint(labels[genes], colors), s=size, linewidths=0, rasterized=True)
+    ax.set(xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[], title="genes by module")
+    draw_legend(ax, labels, colors)
+    return ax

@@ -1,0 +1,86 @@
+"""Denoising that ignores space: the baseline for SpatialConvVAE."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+from scipy.special import gammaln, xlogy
+
+from tissuevi._checks import positions_of
+from tissuevi._inputs import gene_identifiers, read_values
+from tissuevi._tables import empty_table, library_sizes
+
+_SHAPES = np.geomspace(1e-3, 1e4, 36)
+_N_SIZE_CLASSES = 64
+
+
+def _fit_priors(counts: sparse.csc_array, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each gene's Gamma shape and mean, by maximum marginal likelihood over a grid of shapes."""
+    n_genes = counts.shape[1]
+    gene, values = np.repeat(np.arange(n_genes), np.diff(counts.indptr)), counts.data.astype(float)
+    # The likelihood needs a spot's size only roughly, so spots are summed in classes of size.
+    size_class = (np.log1p(sizes) / np.log1p(sizes.max()) * (_N_SIZE_CLASSES - 1)).astype(int)
+    n_spots = np.bincount(size_class, minlength=_N_SIZE_CLASSES)
+    class_size = np.bincount(size_class, sizes, _N_SIZE_CLASSES) / n_spots.clip(min=1)
+    totals = sparse.coo_array(
+        (values, (gene, size_class[counts.indices])), shape=(n_genes, _N_SIZE_CLASSES)
+    ).toarray()
+    levels, level = np.unique(values, return_inverse=True)
+    histogram = sparse.csr_array((np.ones(len(values)), (gene, level)), (n_genes, len(levels)))
+
+    likelihoods, means = [], []
+    mean = totals.sum(axis=1, keepdims=True) / sizes.sum() + 1e-30
+    for shape in _SHAPES[::-1]:
+        for _ in range(3):
+            weights = 1 / (shape + mean * class_size)
+            exposure = weights @ (n_spots * class_size)
+            mean = ((weights * totals).sum(axis=1) / exposure)[:, None] + 1e-30
+        odds = mean * class_size / shape
+        by_class = xlogy(totals, odds) - (totals + shape * n_spots) * np.log1p(odds)
+        by_count = histogram @ (gammaln(levels + shape) - gammaln(shape))
+        likelihoods.append(by_class.sum(axis=1) + by_count)
+        means.append(mean[:, 0])
+    best = np.argmax(likelihoods, axis=0)
+    return _SHAPES[::-1][best], np.array(means)[best, np.arange(n_genes)]
+
+
+def gamma_poisson_denoise(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    gene_list: Sequence[str] | None = None,
+    library_size: float | Literal["observed"] = 1e4,
+) -> pd.DataFrame:
+    """Shrink each count towards its gene's mean, under a Gamma prior fitted to that gene.
+
+    This empirical Bayes estimate uses neither coordinates nor other genes.
+
+    Parameters
+    ----------
+    adata
+        Raw counts. Left unchanged.
+    layer
+        The layer to use instead of `X`.
+    gene_list
+        The genes to return; by default all.
+    library_size
+        The total count that each spot is scaled to; `"observed"` gives expected counts.
+
+    Returns
+    -------
+    The posterior means, spots × genes.
+    """
+    counts, genes = read_values(adata, layer, "counts"), adata.var_names
+    sizes = counts.sum(axis=1, dtype=np.float64)
+    if gene_list is not None:
+        positions = positions_of(gene_list, gene_identifiers(adata.var), "the data's genes")
+        counts, genes = counts[:, positions], genes[positions]
+    scale = library_sizes(library_size, sizes)
+    table = counts.toarray(out=empty_table(*counts.shape))
+    shape, mean = _fit_priors(counts.tocsc(), sizes)
+    for row, size, target in zip(table, sizes, scale, strict=True):
+        row[:] = (row + shape) * (target * mean) / (shape + size * mean)
+    return pd.DataFrame(table, index=adata.obs_names, columns=genes, copy=False)

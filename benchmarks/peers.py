@@ -29,9 +29,7 @@ def mclust(embedding, n_domains, seed):
 
 
 def log_normalise(adata):
-    sc.pp.highly_variable_genes(
-        adata, flavor="seurat_v3", n_top_genes=min(N_GENES, adata.n_vars)
-    )
+    sc.pp.highly_variable_genes(adata, flavor="seurat_v3", n_top_genes=min(N_GENES, adata.n_vars))
     sc.pp.normalize_total(adata, target_sum=1e4)
     sc.pp.log1p(adata)
     return adata[:, adata.var["highly_variable"]].copy()

@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
     domains = commands.add_parser("domains", help="find tissue domains with GAAEST")
     _add_analysis_options(domains)
-    domains.add_argument("--n-domains", type=int, help="default: the most stable count")
+    domains.add_argument("--n-domains", type=int, help="default: chosen by stability")
     domains.add_argument(
         "--smoothing", type=int, help="0 for thin layers, 10 for broad regions (default: measured)"
     )

@@ -5,4 +5,11 @@ from ._domains import DomainSearch, Method, check_request
 from ._stability import choose_count
 from ._vote import majority_vote
 
-__all__ = ["DomainClassifier", "DomainSearch", "Method", "check_request", "choose_count", "majority_vote"]
+__all__ = [
+    "DomainClassifier",
+    "DomainSearch",
+    "Method",
+    "check_request",
+    "choose_count",
+    "majority_vote",
+]

@@ -12,6 +12,7 @@ from tissuevi._sparse import SparseMatrix
 from ._consensus import DIMENSIONS, spatial_mixtures
 
 N_STARTS = 16
+PRICE_PER_DOMAIN = 0.012
 
 
 def mean_agreement(labels: Tensor, n_clusters: int) -> float:
@@ -41,5 +42,5 @@ def stability_curve(
 
 
 def choose_count(stability: pd.Series) -> int:
-    """The most stable count."""
-    return int(stability.idxmax())
+    """The count at which the curve levels off: past it, a further domain does not pay its price."""
+    return int((stability - PRICE_PER_DOMAIN * stability.index).idxmax())

@@ -97,7 +97,10 @@ class Denoiser(nn.Module):
         with torch.no_grad():
             mean = flat * fold
             nearby = list(zip(self.surroundings(counts), self.surroundings(mean), strict=True))
-            features, local_folds = [fold.log(), (flat + 0.01).log() / 4, _surprise(counts, mean)], []
+            features, local_folds = (
+                [fold.log(), (flat + 0.01).log() / 4, _surprise(counts, mean)],
+                [],
+            )
             for ring, (observed, expected) in enumerate(nearby):
                 # Each ring averages more pixels than the last, so it needs a weaker prior.
                 prior = 0.5 / 3**ring
@@ -115,7 +118,7 @@ class Denoiser(nn.Module):
 
 
 def _surprise(observed: Tensor, expected: Tensor) -> Tensor:
-    return F.softsign(((observed + 0.1).sqrt_() - (expected + 0.1).sqrt_()))
+    return F.softsign((observed + 0.1).sqrt_() - (expected + 0.1).sqrt_())
 
 
 def _gene_summary(
@@ -128,5 +131,10 @@ def _gene_summary(
     dispersion = ((residuals.square() - counts) * weights.square()).sum(dim=0) / unit
     autocorrelation = (residuals * nearby_residuals * weights.square()).sum(dim=0) / unit
     strength = (shares @ (fold - 1).square()).sqrt()
-    summary = [totals.log1p() / 4 - 1, dispersion.asinh() / 2, autocorrelation.asinh(), strength.log1p()]
+    summary = [
+        totals.log1p() / 4 - 1,
+        dispersion.asinh() / 2,
+        autocorrelation.asinh(),
+        strength.log1p(),
+    ]
     return torch.stack(summary, dim=1)

@@ -28,7 +28,9 @@ def cluster_genes(directions: np.ndarray, n_modules: int | None, seed: int) -> n
 
     def silhouette(count: int) -> float:
         labels = fit(count, 3)
-        return silhouette_score(directions, labels, sample_size=_MAX_SCORED_GENES, random_state=seed)
+        return silhouette_score(
+            directions, labels, sample_size=_MAX_SCORED_GENES, random_state=seed
+        )
 
     if n_modules is None:
         counts = range(2, min(MAX_AUTOMATIC_MODULES, len(directions) // 3) + 1)

@@ -69,7 +69,9 @@ class Lattice:
         if self.kind == "hex":
             # A pixel with two odd coordinates does not touch the centre that flooring gives it.
             row = row + (row & column & 1)
-        coarse, parents = self.occupied_by(self.kind, np.column_stack([section, row // 2, column // 2]))
+        coarse, parents = self.occupied_by(
+            self.kind, np.column_stack([section, row // 2, column // 2])
+        )
         ones = np.ones(len(self), np.float32)
         return coarse, sparse.csr_array((ones, (parents, np.arange(len(self)))))
 

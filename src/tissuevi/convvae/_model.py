@@ -1,7 +1,6 @@
 """The SpatialConvVAE model class."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,14 +8,12 @@ import pandas as pd
 import torch
 from anndata import AnnData
 from scipy import sparse, stats
-from torch import Tensor
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_count, positions_of
 from tissuevi._inputs import Tissue, gene_identifiers, read_tissue
 from tissuevi._tables import empty_table, library_sizes
 from tissuevi.base import TissueModel, run_training, seeded
-from tissuevi.pp._graph import neighbor_mean
 
 from . import _patterns as patterns
 from ._data import (
@@ -30,15 +27,13 @@ from ._gene_modules import cluster_genes
 from ._grid import Grid, GridKind, check_grid_options, make_grid
 from ._histology import image_patches
 from ._lattice import Lattice
-from ._layers import PixelMap
 from ._module import SpatialConvVAEModule
-from ._networks import OffsetNetwork, relative_to_mean
+from ._networks import OffsetNetwork
 from ._presets import Likelihood, Recipe, make_recipe
 from ._significance import spatial_pvalues
 from ._spots import Spots
 from ._start import start_from_components
 from ._training_plan import DenoiserTrainingPlan, SpatialConvVAETrainingPlan
-
 
 
 class SpatialConvVAE(TissueModel):
@@ -420,4 +415,6 @@ class SpatialConvVAE(TissueModel):
         check_count("n_samples", n_samples)
         with seeded(self.seed_ if seed is None else seed):
             latent = self.module.prior.sample(n_samples, self.recipe_.n_latent)
-        return self.spots_.table(patterns.decoded_folds(self.module, latent), list(range(n_samples)))
+        return self.spots_.table(
+            patterns.decoded_folds(self.module, latent), list(range(n_samples))
+        )

@@ -101,7 +101,9 @@ class OffsetNetwork(nn.Module):
         variance = 1 / (precision + 1)
         for _ in range(4):
             square = ((evidence * variance).square() + variance).sum(dim=1, keepdim=True)
-            variance = 1 / (precision + (PRIOR_DEGREES + len(patterns.T)) / (PRIOR_DEGREES + square))
+            variance = 1 / (
+                precision + (PRIOR_DEGREES + len(patterns.T)) / (PRIOR_DEGREES + square)
+            )
         mean = evidence * variance * (1 + gain.tanh()) + shift * variance.sqrt()
         return Posterior(mean, variance.sqrt() * widening.tanh().exp(), hidden)
 

@@ -21,12 +21,15 @@ def start_from_components(network: OffsetNetwork, counts: sparse.csr_array) -> N
     damping = 1 / np.sqrt(shares + SMALL_PIXEL * shares.mean())
     totals = counts.sum(axis=1).clip(min=1)
     # Otherwise each of a few abundant, noisy genes would take a component for itself.
-    dispersion = (counts.power(2) @ damping**2 / totals - totals * ((shares * damping) ** 2).sum())
+    dispersion = counts.power(2) @ damping**2 / totals - totals * ((shares * damping) ** 2).sum()
     dispersion = (dispersion / len(shares)).clip(min=1)
-    weights = 1 / np.sqrt((totals + RARE_TOTAL) * dispersion**DISP)
+    weights = 1 / np.sqrt((totals + RARE_TOTAL) * np.sqrt(dispersion))
     scaled = sparse.diags_array(weights) @ counts @ sparse.diags_array(damping)
     matrix = SparseMatrix.from_scipy(scaled.astype(np.float32))
-    flat, level = torch.tensor(shares * damping)[:, None], torch.tensor(weights * totals).float()[:, None]
+    flat, level = (
+        torch.tensor(shares * damping)[:, None],
+        torch.tensor(weights * totals).float()[:, None],
+    )
 
     def gram(basis: Tensor) -> Tensor:
         scores = matrix @ basis - level @ (flat.T @ basis)
@@ -43,4 +46,3 @@ def start_from_components(network: OffsetNetwork, counts: sparse.csr_array) -> N
     excess = (z_scores**2 - shares @ loadings**2).sum(axis=0) / totals.sum()
     network.loadings.copy_(torch.tensor(loadings))
     network.log_spread.copy_(torch.tensor(np.log(excess.clip(min=1e-4)) / 2 - 1))
-DISP=1.0

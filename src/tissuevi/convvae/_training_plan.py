@@ -1,11 +1,9 @@
 """How SpatialConvVAE is optimised: first the autoencoder, then its denoiser."""
 
-from collections.abc import Iterator
 from copy import deepcopy
 from math import inf
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tissuevi.base import TissuePlan, seeded
 

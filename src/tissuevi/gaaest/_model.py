@@ -311,8 +311,8 @@ class GAAEST(TissueModel):
         Parameters
         ----------
         n_domains
-            By default the most stable count from 2 to 15; `model.stability_` keeps the curve.
-            Asking again with another count needs no more training.
+            By default the count from 2 to 15 at which stability levels off; `model.stability_`
+            keeps the curve. Asking again with another count needs no more training.
         method
             `"consensus"`, an ensemble of spatial mixtures (the default preset's choice); `"gmm"`,
             mclust's model EEE without R (the paper preset's); `"mclust"`, the R package; or
@@ -329,8 +329,9 @@ class GAAEST(TissueModel):
         sample = data.sample_in_patches(self.seed_)
         search = DomainSearch(embedding, graph, sample, self.recipe_.smoothing or 0, self.seed_)
         if n_domains is None:
-            self.stability_ = search.stability().to_frame()
-            n_domains = choose_count(self.stability_["stability"])
+            curve = search.stability()
+            n_domains = choose_count(curve)
+            self.stability_ = curve.to_frame().assign(chosen=curve.index == n_domains)
         self.classifier_ = search.fit(n_domains, method)
         if (n_found := len(self.classifier_.names)) < n_domains:
             warnings.warn(f"Only {n_found} of {n_domains} domains hold any spot.", stacklevel=2)

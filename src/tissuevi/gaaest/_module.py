@@ -53,7 +53,9 @@ class GAAESTModule(BaseModuleClass):
         widths = [*[n_hidden] * (recipe.n_layers - 1), n_latent]
         # A layer before any mixing lets a neighbourhood be described by its kinds of cells.
         stem = dense_layer(n_input, n_hidden) if recipe.stem else nn.Identity()
-        self.encoder = Encoder(stem, [n_hidden if recipe.stem else n_input, *widths], recipe.n_heads)
+        self.encoder = Encoder(
+            stem, [n_hidden if recipe.stem else n_input, *widths], recipe.n_heads
+        )
         self.decoder = (
             GeneDecoder(n_latent, n_hidden, n_input)
             if recipe.n_components is None

@@ -59,5 +59,7 @@ def spatial_domains(
     for suffix in (keys.COLORS_SUFFIX, keys.STABILITY_SUFFIX):
         adata.uns.pop(key_added + suffix, None)
     if model.stability_ is not None:
-        adata.uns[key_added + keys.STABILITY_SUFFIX] = model.stability_.reset_index().to_dict("list")
+        adata.uns[key_added + keys.STABILITY_SUFFIX] = model.stability_.reset_index().to_dict(
+            "list"
+        )
     return model

@@ -1,0 +1,78 @@
+import anndata as ad
+import numpy as np
+import pytest
+from spatialdata import SpatialData
+from spatialdata.models import Image2DModel, ShapesModel, TableModel
+from spatialdata.transformations import Affine
+
+import tissuevi as tvi
+
+
+@pytest.fixture
+def stained():
+    """Few, rare genes that follow a spot-by-spot texture, which the image shows."""
+    rng = np.random.default_rng(0)
+    dark = rng.random((20, 20)) < 0.5
+    image = np.full((300, 340, 3), 0.9)
+    image[20:220, 120:320] = (
+        np.where(dark[..., None], [0.4, 0.1, 0.6], [0.9, 0.5, 0.7]).repeat(10, 0).repeat(10, 1)
+    )
+    row, column = np.indices((20, 20)).reshape(2, -1)
+    rates = np.where(dark.reshape(-1, 1) == (np.arange(60) % 2), 0.3, 0.12)
+    library = {"images": {"hires": image}, "scalefactors": {"tissue_hires_scalef": 0.5}}
+    return ad.AnnData(
+        rng.poisson(rates),
+        layers={"truth": rates},
+        obsm={"spatial": 2.0 * np.column_stack([125 + 10 * column, 25 + 10 * row])},
+        uns={"spatial": {"slide": library}},
+    )
+
+
+def patches(adata):
+    tvi.SpatialConvVAE.setup_anndata(adata, image_key="hires")
+    return tvi.SpatialConvVAE(adata).patches_
+
+
+def test_an_informative_image_improves_denoising_and_is_saved(stained, train_vae, tmp_path):
+    def error(vae):
+        shares = vae.get_normalized_expression(stained, library_size=1).to_numpy()
+        return np.mean((shares - stained.layers["truth"] / stained.layers["truth"][0].sum()) ** 2)
+
+    with_image = train_vae(stained, setup={"image_key": "hires"})
+    assert error(with_image) < 0.9 * error(train_vae(stained))
+    with_image.save(tmp_path)
+    assert error(tvi.SpatialConvVAE.load(tmp_path)) == error(with_image)
+
+
+@pytest.mark.parametrize(
+    ("move", "message"),
+    [
+        (lambda xy: 2 * xy, "outside"),
+        (lambda xy: xy / 50, "tiny part"),
+        (lambda xy: xy - [150, 0], "glass"),
+        (lambda xy: xy[:, ::-1] * 0.9, "glass"),
+    ],
+)
+def test_a_misregistered_image_is_an_error(stained, move, message):
+    stained.obsm["spatial"] = move(stained.obsm["spatial"])
+    with pytest.raises(ValueError, match=f"not registered.*{message}"):
+        patches(stained)
+
+
+def test_an_image_comes_from_spatialdata_through_its_transformations(stained):
+    expected = patches(stained.copy())
+    image = stained.uns.pop("spatial")["slide"]["images"]["hires"]
+    swap_and_double = Affine([[0, 2, 0], [2, 0, 0], [0, 0, 1]], ("x", "y"), ("x", "y"))
+    stained.obs["region"], stained.obs["id"] = "spots", range(400)
+    stained.obs["region"] = stained.obs["region"].astype("category")
+    sdata = SpatialData(
+        images={
+            "hires": Image2DModel.parse(
+                image.T, dims=("c", "y", "x"), transformations={"global": swap_and_double}
+            )
+        },
+        shapes={"spots": ShapesModel.parse(stained.obsm["spatial"], geometry=0, radius=5)},
+        tables={"table": TableModel.parse(stained, "spots", "region", "id")},
+    )
+    tvi.pp.attach_image(sdata, "hires")
+    np.testing.assert_allclose(patches(sdata["table"]), expected, atol=1e-3)

@@ -116,7 +116,7 @@ def main():
     args = parser.parse_args()
 
     paths = [*args.data.glob("labelled/*.h5ad"), *args.data.glob(f"{CHECK_GROUP}/*.h5ad")]
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         jobs = pool.map(run, product(args.suites, sorted(paths), args.seeds))
         results = pd.DataFrame([row for rows in jobs for row in rows])

@@ -117,7 +117,8 @@ def denoising(data):
 def planted(data):
     rows = []
     for seed in SEEDS:
-        adata = tvi.datasets.planted_patterns(2500, 1200, effect=(0.05, 0.5), seed=seed)
+        ranges = {"effect": (0.05, 0.5), "abundance": (0.05, 5)}
+        adata = tvi.datasets.planted_patterns(2500, 1200, **ranges, seed=seed)
         truth, effect = adata.var["pattern"].cat.codes, adata.var["effect"]
         has_pattern = truth >= 0
 

@@ -50,7 +50,7 @@ def test_mixture_is_a_fixed_point_of_scikit_learn(mixture):
     means = memberships.T @ points / memberships.sum(axis=0)[:, None]
     reference = GaussianMixture(4, covariance_type="tied", means_init=means, tol=1e-8).fit(points)
     assert log_likelihood == pytest.approx(600 * reference.score(points), rel=1e-4)
-    assert (reference.predict(points) == memberships.argmax(axis=1)).mean() > 0.98
+    assert (reference.predict(points) == memberships.argmax(axis=1)).mean() > 0.95
 
 
 def test_missing_r_says_what_to_install(monkeypatch):

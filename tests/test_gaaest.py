@@ -61,16 +61,7 @@ def test_the_automatic_count_is_the_planted_one_and_confidence_marks_errors():
     assert wrong[unsure].mean() > 2 * wrong[~unsure].mean()
 
 
-def test_more_smoothing_gives_fewer_boundaries(train_gaaest):
-    adata = tvi.datasets.synthetic_tissue(900, 100, 3, depth=40)
-    tvi.pp.spatial_graph(adata)
-    rows, columns = adata.obsp["spatial_connectivities"].nonzero()
-    codes = [train_gaaest(adata, smoothing=s).find_domains(6).cat.codes.to_numpy() for s in (0, 9)]
-    fine, broad = ((labels[rows] != labels[columns]).mean() for labels in codes)
-    assert broad < 0.8 * fine
-
-
-def test_layers_one_spot_thick_survive(train_gaaest):
+def test_layers_one_spot_thick_survive_unless_broad_regions_are_asked_for(train_gaaest):
     adata = tvi.datasets.synthetic_tissue(576, 100, 4, layout="square", depth=3000)
     by_domain = np.argsort(adata.obs["domain"].cat.codes.to_numpy(), kind="stable")
     row = adata.obsm["spatial"][:, 1] // 100
@@ -78,6 +69,7 @@ def test_layers_one_spot_thick_survive(train_gaaest):
     model = train_gaaest(adata)
     assert model.recipe_.smoothing == 0
     assert ari(adata.obs["domain"], model.find_domains(4)) > 0.9
+    assert ari(adata.obs["domain"], train_gaaest(adata, smoothing=12).find_domains(4)) < 0.4
 
 
 def test_history_has_each_loss_and_their_weighted_sum(model):

@@ -10,20 +10,19 @@ import tissuevi as tvi
 
 @pytest.fixture
 def stained():
-    """Few, rare genes that follow a spot-by-spot texture, which the image shows."""
+    """Rare genes that follow a spot-by-spot texture, which the image shows."""
     rng = np.random.default_rng(0)
-    dark = rng.random((20, 20)) < 0.5
-    image = np.full((300, 340, 3), 0.9)
-    image[20:220, 120:320] = (
-        np.where(dark[..., None], [0.4, 0.1, 0.6], [0.9, 0.5, 0.7]).repeat(10, 0).repeat(10, 1)
-    )
-    row, column = np.indices((20, 20)).reshape(2, -1)
-    rates = np.where(dark.reshape(-1, 1) == (np.arange(60) % 2), 0.3, 0.12)
+    dark = rng.random((50, 50)) < 0.5
+    stain = np.where(dark[..., None], [0.4, 0.1, 0.6], [0.9, 0.5, 0.7])
+    image = np.full((700, 800, 3), 0.9)
+    image[20:520, 220:720] = stain.repeat(10, axis=0).repeat(10, axis=1)
+    row, column = np.indices(dark.shape).reshape(2, -1)
+    rates = np.where(dark.reshape(-1, 1) == (np.arange(100) % 2), 0.3, 0.15)
     library = {"images": {"hires": image}, "scalefactors": {"tissue_hires_scalef": 0.5}}
     return ad.AnnData(
         rng.poisson(rates),
         layers={"truth": rates},
-        obsm={"spatial": 2.0 * np.column_stack([125 + 10 * column, 25 + 10 * row])},
+        obsm={"spatial": 2.0 * np.column_stack([225 + 10 * column, 25 + 10 * row])},
         uns={"spatial": {"slide": library}},
     )
 
@@ -49,7 +48,7 @@ def test_an_informative_image_improves_denoising_and_is_saved(stained, train_vae
     [
         (lambda xy: 2 * xy, "outside"),
         (lambda xy: xy / 50, "tiny part"),
-        (lambda xy: xy - [150, 0], "glass"),
+        (lambda xy: xy - [300, 0], "glass"),
         (lambda xy: xy[:, ::-1] * 0.9, "glass"),
     ],
 )
@@ -63,7 +62,7 @@ def test_an_image_comes_from_spatialdata_through_its_transformations(stained):
     expected = patches(stained.copy())
     image = stained.uns.pop("spatial")["slide"]["images"]["hires"]
     swap_and_double = Affine([[0, 2, 0], [2, 0, 0], [0, 0, 1]], ("x", "y"), ("x", "y"))
-    stained.obs["region"], stained.obs["id"] = "spots", range(400)
+    stained.obs["region"], stained.obs["id"] = "spots", range(2500)
     stained.obs["region"] = stained.obs["region"].astype("category")
     sdata = SpatialData(
         images={

@@ -59,7 +59,9 @@ BAD_INPUT = [
 
 @pytest.fixture
 def no_training(monkeypatch):
-    monkeypatch.setattr("tissuevi.base._training.TrainRunner", lambda *a, **k: pytest.fail())
+    monkeypatch.setattr(
+        "tissuevi.base._training.TrainRunner", lambda *a, **k: pytest.fail("trained")
+    )
 
 
 @pytest.mark.usefixtures("no_training")

@@ -78,7 +78,9 @@ def test_paper_preprocessing_equals_scanpy():
     sc.pp.normalize_total(expected, target_sum=1e4)
     sc.pp.log1p(expected)
     genes = model.features_.model_genes
-    assert set(genes) == set(expected.var_names[expected.var["highly_variable"]])
+    # Compared by merit, since genes tie for the last place.
+    merit = expected.var["variances_norm"]
+    np.testing.assert_allclose(merit[genes].sort_values(), merit.nlargest(300)[::-1])
     scaled = sc.pp.scale(expected[:, genes].X.toarray(), max_value=10)
     assert scaled.max() == 10
     np.testing.assert_allclose(scaled_genes(model), scaled, rtol=1e-3, atol=1e-4)

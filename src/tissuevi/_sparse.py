@@ -50,7 +50,7 @@ class SparseMatrix:
         return sparse.csr_matrix(tuple(part.cpu().numpy() for part in parts), shape=self.shape)
 
     def to(self, device: torch.device) -> Self:
-        """This matrix on `device`."""
+        """The same matrix on `device`."""
         if self.values.device == device:
             return self
         parts = (self.pointers, self.columns, self.values)
@@ -124,7 +124,7 @@ class ShiftedSparse:
         return self.matrix.shape
 
     def to(self, device: torch.device) -> Self:
-        """This matrix on `device`."""
+        """The same matrix on `device`."""
         matrix = self.matrix.to(device)
         return self if matrix is self.matrix else type(self)(matrix, self.shift.to(device))
 

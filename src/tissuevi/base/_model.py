@@ -84,8 +84,11 @@ class TissueModel(BaseModelClass):
         return self.adata if adata is None else adata
 
     def _tissue(self, adata: AnnData | None = None) -> Tissue:
-        # Read afresh each time: scvi would not notice data that was edited after the setup.
-        return self._read(self._data(adata), self.registry_["setup_args"])
+        """Read afresh each time: scvi would not notice data that was edited after the setup."""
+        data, args = self._data(adata), self.registry_["setup_args"]
+        if data is not self.adata and args["sample_key"] not in data.obs:
+            args = {**args, "sample_key": None}  # One new section needs no name.
+        return self._read(data, args)
 
     def _require_trained(self) -> None:
         self._check_if_trained(warn=False, message="The model is not trained. Call train() first.")
@@ -125,7 +128,7 @@ class TissueModel(BaseModelClass):
             if (folder / name).exists() and not overwrite:
                 raise ValueError(f"{folder / name} exists. Pass overwrite=True or another folder.")
         attributes = {name: value for name, value in vars(self).items() if name.endswith("_")}
-        var_names = self.get_state_registry(scvi.REGISTRY_KEYS.X_KEY)["column_names"]
+        var_names = list(self.get_state_registry(scvi.REGISTRY_KEYS.X_KEY)["column_names"])
         with staged(folder) as scratch:
             write_model(scratch / model_file, self.module.state_dict(), var_names, attributes)
             if save_anndata:
@@ -172,7 +175,8 @@ class TissueModel(BaseModelClass):
             cls.setup_anndata(data, **registry["setup_args"])
         model = cls.__new__(cls)
         BaseModelClass.__init__(model, data, registry)
-        vars(model).update(attributes)
+        for name, value in attributes.items():
+            setattr(model, name, value)
         if data is not None:
             model._check_compatible(data)
         model._initialize_module()

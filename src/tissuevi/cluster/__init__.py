@@ -2,7 +2,6 @@
 
 from ._classifier import DomainClassifier
 from ._domains import DomainSearch, Method, check_request
-from ._stability import choose_count
 from ._vote import majority_vote
 
 __all__ = [
@@ -10,6 +9,5 @@ __all__ = [
     "DomainSearch",
     "Method",
     "check_request",
-    "choose_count",
     "majority_vote",
 ]

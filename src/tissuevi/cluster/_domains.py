@@ -20,12 +20,13 @@ from ._kmeans import principal_axes
 from ._leiden import leiden_labels
 from ._mclust import mclust_responsibilities
 from ._mixture import discriminant, fit_mixture, ward_start
-from ._stability import stability_curve
+from ._stability import choose_count, stability_curve
 
 Method = Literal["consensus", "gmm", "mclust", "leiden"]
 
 MAX_DOMAINS = 100
 CANDIDATE_COUNTS = range(2, 16)
+MIN_DOMAIN_SHARE = 0.1  # of the mean size, when the count is automatic
 # The paper's number, for the methods that see no coordinates.
 N_COMPONENTS = 20
 
@@ -70,10 +71,17 @@ class DomainSearch:
     def _neighbors(self) -> SparseMatrix:
         return SparseMatrix.from_scipy(neighbor_mean(self.graph[self.sample][:, self.sample]))
 
-    def stability(self) -> pd.Series:
-        """The stability of each candidate number of domains."""
+    def fit_stable_count(self, method: Method) -> tuple[DomainClassifier, pd.DataFrame]:
+        """Choose the number of domains too. The table has each count's stability."""
         counts = [count for count in CANDIDATE_COUNTS if count <= len(self.sample) // 2]
-        return stability_curve(self._views(self._scales), counts, self._neighbors, self._rng())
+        curve = stability_curve(self._views(self._scales), counts, self._neighbors, self._rng())
+        count = choose_count(curve)
+        fitted = self.fit(count, method)
+        # A cluster of outliers is stable too, but it is no domain.
+        sizes = fitted.classify(self.embedding, diffusion(self.graph))[0].value_counts()
+        if (n_large := max(int((sizes >= MIN_DOMAIN_SHARE * sizes.mean()).sum()), 2)) < count:
+            count, fitted = n_large, self.fit(n_large, method)
+        return fitted, curve.to_frame().assign(chosen=curve.index == count)
 
     def fit(self, n_domains: int, method: Method) -> DomainClassifier:
         """Cluster the spots, and return the classifier that reproduces the clusters."""

@@ -88,10 +88,16 @@ class SplitCountsDataModule(LightningDataModule):
     """Pairs of seen and held-out counts, with weights that undo a bias to abundant genes."""
 
     STEPS_PER_EPOCH = 25
+    COUNTS_PER_STEP = 100
 
     def __init__(self, seen: sparse.csr_array, held_out: sparse.csr_array) -> None:
         super().__init__()
         self.seen, self.held_out = seen, held_out
+
+    def epochs_for(self, max_steps: int) -> int:
+        """Fewer than `max_steps` allows if there are so few held-out counts as to learn by heart."""
+        n_steps = min(max_steps, self.held_out.sum() / self.COUNTS_PER_STEP)
+        return max(int(n_steps) // self.STEPS_PER_EPOCH, 1)
 
     def train_dataloader(self) -> DataLoader:
         """Genes drawn by the square root of their total, since rare ones teach little."""

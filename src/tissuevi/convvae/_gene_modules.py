@@ -17,7 +17,7 @@ def pattern_directions(latent: np.ndarray, examples: np.ndarray, maps: np.ndarra
     """
     design = np.column_stack([latent, np.ones(len(latent))]).astype(np.float64)
     to_maps = np.linalg.lstsq(design[examples], maps.T)[0]
-    return normalize(design @ np.linalg.qr(to_maps.T, mode="r").T)
+    return normalize(design @ np.linalg.qr(to_maps.T).R.T)
 
 
 def cluster_genes(directions: np.ndarray, n_modules: int | None, seed: int) -> np.ndarray:

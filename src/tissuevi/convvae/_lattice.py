@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import sparse
 
 # Kernel offsets. Hexagonal lattices use axial coordinates, in which every pixel has the same six.
-TAPS = {
+TAPS: dict[str, list[tuple[int, ...]]] = {
     "square": list(product((-1, 0, 1), repeat=2)),
     "hex": [(-1, 0), (-1, 1), (0, -1), (0, 0), (0, 1), (1, -1), (1, 0)],
 }

@@ -228,11 +228,12 @@ class SpatialConvVAE(TissueModel):
         trainer_kwargs.setdefault("check_val_every_n_epoch", 1 if len(data.val_idx) else None)
         run_training(self, plan, data, max_epochs, **hardware, **trainer_kwargs)
         if recipe.denoiser_steps:
+            pairs = SplitCountsDataModule(counts, held_out)
             run_training(
                 self,
                 DenoiserTrainingPlan(self.module),
-                SplitCountsDataModule(counts, held_out),
-                recipe.denoiser_steps // SplitCountsDataModule.STEPS_PER_EPOCH,
+                pairs,
+                pairs.epochs_for(recipe.denoiser_steps),
                 enable_progress_bar=trainer_kwargs.get("enable_progress_bar", True),
                 **hardware,
             )

@@ -16,6 +16,7 @@ from ._lattice import Lattice
 
 MIN_PIXELS = 50
 MAX_SCALES = 6
+MIN_REFERENCE_GENES = 50
 
 
 def _residual_moments(counts: Tensor, shares: Tensor, adjacency: SparseMatrix) -> Tensor:
@@ -65,9 +66,11 @@ def moran_pvalues(
     return np.where(np.diff(counts.indptr) > 1, pvalues, 1.0)
 
 
-def spatial_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattice) -> np.ndarray:
+def _multiscale_pvalues(
+    counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattice
+) -> np.ndarray:
     """Moran's test on the pixels and on ever larger bins of them, joined by Simes' rule."""
-    by_scale = []
+    by_scale: list[np.ndarray] = []
     while not by_scale or (len(lattice) >= MIN_PIXELS and len(by_scale) < MAX_SCALES):
         used = np.flatnonzero(sizes > 0)
         adjacency = lattice.adjacency()[used][:, used]
@@ -76,3 +79,20 @@ def spatial_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattic
         counts, sizes = (counts @ sums.T).tocsr(), sums @ sizes
     ranks = np.arange(1, len(by_scale) + 1)[:, None]
     return (np.sort(by_scale, axis=0) * len(by_scale) / ranks).min(axis=0)
+
+
+def spatial_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattice) -> np.ndarray:
+    """Whether each gene's share of a pixel's counts has a pattern.
+
+    Where strong genes rise, the share of every other gene falls. So if most genes show no
+    pattern, a gene must also show one against the summed counts of those.
+    """
+    pvalues = _multiscale_pvalues(counts, sizes, lattice)
+    is_flat = stats.false_discovery_control(pvalues) > 0.05
+    candidates, reference = np.flatnonzero(pvalues < 0.05), counts[is_flat].sum(axis=0)
+    is_majority = is_flat.sum() >= max(len(is_flat) / 2, MIN_REFERENCE_GENES)
+    if is_majority and len(candidates) and reference.any():
+        reference = reference / reference.sum() + 0.05 * sizes / sizes.sum()
+        again = _multiscale_pvalues(counts[candidates], reference, lattice)
+        pvalues[candidates] = np.maximum(pvalues[candidates], again)
+    return pvalues

@@ -35,8 +35,8 @@ def planted_patterns(
     *,
     layout: Layout = "hex",
     patterned_share: float = 0.4,
-    effect: tuple[float, float] = (0.1, 0.6),
-    abundance: tuple[float, float] = (0.05, 5.0),
+    effect: tuple[float, float] = (0.2, 0.6),
+    abundance: tuple[float, float] = (0.1, 10.0),
     seed: int = 0,
 ) -> AnnData:
     """Genes that follow one of eight patterns or none, with the truth in `var`.
@@ -65,7 +65,7 @@ def planted_patterns(
     numbers = np.arange(n_genes)
     pattern = rng.permutation(np.where(numbers < patterned_share * n_genes, numbers % 8, -1))
     effects = np.where(pattern >= 0, rng.uniform(*effect, n_genes), 0)
-    levels = np.exp(rng.uniform(*np.log(abundance), n_genes))
+    levels = np.exp(rng.uniform(*np.log(abundance), size=n_genes))
     sizes = rng.lognormal(sigma=0.3, size=n_spots)
 
     columns = []
@@ -87,7 +87,7 @@ def two_moons(n_genes: int = 1000, n_bins: int = 64, *, seed: int = 0) -> AnnDat
     """
     rng = np.random.default_rng(seed)
     points, moon = make_moons(5000, noise=0.15, random_state=seed)
-    extent = np.column_stack([points.min(axis=0), points.max(axis=0)])
+    extent = [(axis.min(), axis.max()) for axis in points.T]
     densities = np.stack(
         [np.histogramdd(points[moon == m], n_bins, extent, density=True)[0].ravel() for m in (0, 1)]
     )

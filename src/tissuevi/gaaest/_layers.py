@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -62,6 +63,8 @@ class GraphAttention(nn.Module):
 
 class Encoder(nn.Module):
     """Eq. 3: graph attention layers, with batch normalisation and ELU between them."""
+
+    layers: Any  # a ModuleList of GraphAttention, which torch's annotations cannot express
 
     def __init__(self, stem: nn.Module, widths: Sequence[int], n_heads: int) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ from tissuevi import _constants as keys
 from tissuevi._checks import check_count, positions_of
 from tissuevi._inputs import DataType
 from tissuevi.base import TissueModel, run_training
-from tissuevi.cluster import DomainClassifier, DomainSearch, Method, check_request, choose_count
+from tissuevi.cluster import DomainClassifier, DomainSearch, Method, check_request
 from tissuevi.pp._autocorrelation import measure_smoothing
 from tissuevi.pp._features import Components, FeatureMap
 from tissuevi.pp._graph import diffusion, tissue_graph
@@ -329,12 +329,11 @@ class GAAEST(TissueModel):
         sample = data.sample_in_patches(self.seed_)
         search = DomainSearch(embedding, graph, sample, self.recipe_.smoothing or 0, self.seed_)
         if n_domains is None:
-            curve = search.stability()
-            n_domains = choose_count(curve)
-            self.stability_ = curve.to_frame().assign(chosen=curve.index == n_domains)
-        self.classifier_ = search.fit(n_domains, method)
-        if (n_found := len(self.classifier_.names)) < n_domains:
-            warnings.warn(f"Only {n_found} of {n_domains} domains hold any spot.", stacklevel=2)
+            self.classifier_, self.stability_ = search.fit_stable_count(method)
+        else:
+            self.classifier_ = search.fit(n_domains, method)
+            if (n_found := len(self.classifier_.names)) < n_domains:
+                warnings.warn(f"Only {n_found} of {n_domains} domains hold a spot.", stacklevel=2)
         labels, _ = self.classifier_.classify(embedding, diffusion(graph))
         return pd.Series(labels, index=self._data(None).obs_names, name=keys.DOMAIN)
 

@@ -1,7 +1,7 @@
 """The network and its losses."""
 
 from collections.abc import Callable
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 from scvi.module.base import BaseModuleClass
@@ -56,12 +56,12 @@ class GAAESTModule(BaseModuleClass):
         self.encoder = Encoder(
             stem, [n_hidden if recipe.stem else n_input, *widths], recipe.n_heads
         )
-        self.decoder = (
+        self.decoder: Any = (
             GeneDecoder(n_latent, n_hidden, n_input)
             if recipe.n_components is None
             else ComponentDecoder(n_latent, n_input)
         )
-        if isinstance(self.decoder, ComponentDecoder) and not recipe.stem:
+        if recipe.n_components is not None and not recipe.stem:
             # A linear path starts best from the leading components themselves.
             nn.init.eye_(self.encoder.layers[0].weight)
             nn.init.eye_(self.decoder.weight)

@@ -97,7 +97,8 @@ def gene_embedding(adata: AnnData, key: str = keys.SPATIAL, *, ax: Axes | None =
     (ax,) = panels(1, ax)
     colors = category_colors(adata, column, labels)
     size = min(30, 10_000 / len(genes))
-    ax.scatter(*points.T, c=paint(labels[genes], colors), s=size, linewidths=0, rasterized=True)
+    x, y = points.T
+    ax.scatter(x, y, c=paint(labels[genes], colors), s=size, linewidths=0, rasterized=True)
     ax.set(xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[], title="genes by module")
     draw_legend(ax, labels, colors)
     return ax

@@ -13,7 +13,7 @@ from tissuevi._checks import positions_of
 from tissuevi._inputs import gene_identifiers, read_values
 from tissuevi._tables import empty_table, library_sizes
 
-_SHAPES = np.geomspace(1e-3, 1e4, 36)
+_SHAPES = np.geomspace(1e-3, 1e4, 85)
 _N_SIZE_CLASSES = 64
 
 
@@ -34,7 +34,7 @@ def _fit_priors(counts: sparse.csc_array, sizes: np.ndarray) -> tuple[np.ndarray
     likelihoods, means = [], []
     mean = totals.sum(axis=1, keepdims=True) / sizes.sum() + 1e-30
     for shape in _SHAPES[::-1]:
-        for _ in range(3):
+        for _ in range(2):
             weights = 1 / (shape + mean * class_size)
             exposure = weights @ (n_spots * class_size)
             mean = ((weights * totals).sum(axis=1) / exposure)[:, None] + 1e-30

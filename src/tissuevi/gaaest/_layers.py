@@ -19,7 +19,7 @@ def _weight(n_in: int, n_out: int, gain: float = 1.0) -> nn.Parameter:
 
 
 def _activation(width: int) -> nn.Module:
-    return nn.Sequential(nn.BatchNorm1d(width), nn.ELU())
+    return nn.Sequential(nn.BatchNorm1d(width), nn.ELU(inplace=True))
 
 
 class GraphAttention(nn.Module):
@@ -57,7 +57,7 @@ class GraphAttention(nn.Module):
         shares = self.attention(projected, graph, edges)
         heads = list(map(graph.times, self._heads(projected), shares))
         if self.bias is None:
-            return torch.cat(heads, dim=1)
+            return torch.cat(heads, dim=1) if len(heads) > 1 else heads[0]
         return sum(heads[1:], heads[0]) / len(heads) + self.bias
 
 

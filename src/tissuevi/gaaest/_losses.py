@@ -1,5 +1,6 @@
 """The three contrastive losses, with the paper's equation numbers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,32 +10,42 @@ from torch import Tensor
 _ROWS_PER_BLOCK = 256
 
 
-class _LogPairSums(torch.autograd.Function):
-    """Σᵢ log Σⱼ exp(aᵢ·bⱼ) + Σⱼ log Σᵢ exp(aᵢ·bⱼ), over pairs with i ≠ j.
+def _pair_blocks(a: Tensor, b: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """exp(a bᵀ) with a zero diagonal, a few rows at a time in one reused buffer."""
+    buffer = a.new_empty(min(_ROWS_PER_BLOCK, len(a)), len(b))
+    for start in range(0, len(a), _ROWS_PER_BLOCK):
+        rows = slice(start, start + _ROWS_PER_BLOCK)
+        block = torch.mm(a[rows], b.T, out=buffer[: len(a[rows])]).exp_()
+        block.diagonal(start).zero_()
+        yield rows, block
 
-    The products are bounded, so one exponential serves both directions and the gradient.
+
+class _LogPairSums(torch.autograd.Function):
+    """Σᵢ log Σⱼ exp(aᵢ·bⱼ) + Σⱼ log Σᵢ exp(aᵢ·bⱼ), over pairs with i ≠ j, in linear memory.
+
+    The products are bounded, so one exponential serves both directions. Computing the blocks
+    again for the gradient is quicker than keeping them.
     """
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        blocks = [(rows @ b.T).exp_() for rows in a.split(_ROWS_PER_BLOCK)]
-        for number, block in enumerate(blocks):
-            block.diagonal(number * _ROWS_PER_BLOCK).zero_()
-        row_sums = torch.cat([block.sum(dim=1) for block in blocks])
-        column_sums = torch.stack([block.sum(dim=0) for block in blocks]).sum(dim=0)
-        ctx.save_for_backward(a, b, row_sums, column_sums, *blocks)
+        row_sums, column_sums = a.new_empty(len(a)), b.new_zeros(len(b))
+        for rows, block in _pair_blocks(a, b):
+            row_sums[rows] = block.sum(dim=1)
+            column_sums += block.sum(dim=0)
+        ctx.save_for_backward(a, b, row_sums, column_sums)
         return row_sums.log().sum() + column_sums.log().sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        a, b, row_sums, column_sums, *blocks = ctx.saved_tensors
+        a, b, row_sums, column_sums = ctx.saved_tensors
         a_grad, b_grad = torch.empty_like(a), torch.zeros_like(b)
         per_row, per_column = grad / row_sums[:, None], grad / column_sums
-        for number, block in enumerate(blocks):
-            rows = slice(number * _ROWS_PER_BLOCK, (number + 1) * _ROWS_PER_BLOCK)
-            weights = (per_row[rows] + per_column).mul_(block)
-            torch.mm(weights, b, out=a_grad[rows])
-            b_grad.addmm_(weights.T, a[rows])
+        scratch = a.new_empty(min(_ROWS_PER_BLOCK, len(a)), len(b))
+        for rows, block in _pair_blocks(a, b):
+            block *= torch.add(per_row[rows], per_column, out=scratch[: len(block)])
+            torch.mm(block, b, out=a_grad[rows])
+            b_grad.addmm_(block.T, a[rows])
         return a_grad, b_grad
 
 

@@ -139,8 +139,8 @@ class FeatureMap:
         """The standardised genes, and each spot's library size over the typical one."""
         columns = self.locate(tissue.var)
         is_present = columns[self.selected] >= 0
-        values = tissue.values[:, columns[self.selected].clip(min=0)]
-        values.sort_indices()
+        # The trip through CSC sorts each row, so that sums round alike for any order of the genes.
+        values = tissue.values[:, columns[self.selected].clip(min=0)].tocsc().tocsr()
         depth, limit = np.ones(values.shape[0]), np.inf
         if self.target_sum is not None:
             is_known = np.isin(np.arange(tissue.values.shape[1]), columns)

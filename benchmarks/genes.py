@@ -1,6 +1,7 @@
 """Score SpatialConvVAE beside simple methods, and beside itself without convolutions."""
 
 import argparse
+import resource
 import time
 from pathlib import Path
 
@@ -203,7 +204,19 @@ def speed(data):
     return pd.Series(seconds).to_frame("seconds")
 
 
-FIGURES = {f.__name__: f for f in (denoising, planted, moons, shuffled, published, speed)}
+def large_grid(data):
+    """Comes first, because the peak memory is that of the whole process so far."""
+    adata = tvi.datasets.planted_patterns(500 * 500, 200, layout="square", abundance=(0.01, 1))
+    start = time.perf_counter()
+    n_pixels = len(trained(adata).spots_.grid.lattice)
+    seconds = time.perf_counter() - start
+    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return pd.DataFrame([{"pixels": n_pixels, "seconds": seconds, "peak GB": peak_gb}])
+
+
+FIGURES = {
+    f.__name__: f for f in (large_grid, denoising, planted, moons, shuffled, published, speed)
+}
 
 
 def main():

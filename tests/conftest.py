@@ -1,9 +1,19 @@
+from importlib.util import find_spec
+
 import matplotlib.pyplot as plt
 import pytest
 
 import tissuevi as tvi
 
 plt.switch_backend("agg")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("r"):
+        if find_spec("rpy2") is None:
+            pytest.skip("needs the r extra")
+        if not pytest.importorskip("rpy2.robjects.packages").isinstalled("mclust"):
+            pytest.skip("needs R's mclust")
 
 
 @pytest.fixture(autouse=True)

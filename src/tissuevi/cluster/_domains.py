@@ -99,7 +99,9 @@ class DomainSearch:
 
     def _fit_without_coordinates(self, n_domains: int, method: Method) -> tuple[Tensor, Tensor]:
         points = torch.tensor(self.embedding[self.sample]).double()
-        mean, axes, spread = principal_axes(points, N_COMPONENTS)
+        # With too few spots for the dimensions, the shared covariance would be singular.
+        n_components = min(N_COMPONENTS, max((len(points) - n_domains) // 2, 1))
+        mean, axes, spread = principal_axes(points, n_components)
         scores = (points - mean) @ axes
         if method == "leiden":
             labels = leiden_labels(scores.numpy(), n_domains, self.seed)

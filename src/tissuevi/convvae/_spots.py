@@ -31,11 +31,14 @@ class Spots:
     def matched(self, names: pd.Index, coordinates: np.ndarray) -> Self:
         """These spots in the order and under the names of other data, matched by position."""
         if coordinates.shape == self.coordinates.shape:
-            own, other = (np.lexsort(points.T) for points in (self.coordinates, coordinates))
+            rows = np.arange(len(names))
+            if names.tolist() != self.names:
+                # Names settle which is which where several spots share a position.
+                own = np.lexsort([self.names, *self.coordinates.T])
+                rows = own[np.lexsort([names.tolist(), *coordinates.T]).argsort()]
             tolerance = 1e-6 * np.abs(self.coordinates).max()
-            for rows in (np.arange(len(own)), own[other.argsort()]):
-                if np.allclose(self.coordinates[rows], coordinates, rtol=0, atol=tolerance):
-                    return replace(self[rows], names=names.tolist())
+            if np.allclose(self.coordinates[rows], coordinates, rtol=0, atol=tolerance):
+                return replace(self[rows], names=names.tolist())
         raise ValueError(
             f"These {len(names)} spots do not lie where the model's {len(self.names)} do. A "
             "SpatialConvVAE takes any genes, but only on its own spots; train one for this section."

@@ -46,15 +46,15 @@ class GAAEST(TissueModel):
         The size of the structures sought, in diffusion steps: 0 keeps layers one spot thick, 10
         or more gives broad regions. The default preset measures it in the data (0 to 7).
     n_top_genes
-        Genes used: the 1,000 most spatially autocorrelated, or the 3,000 most variable.
+        Genes used: the 2,000 most spatially autocorrelated, or the 3,000 most variable.
     n_neighbors
         Neighbours per spot (6, 3), unless a graph was registered.
     n_hidden, n_latent, n_layers, n_heads
-        Hidden width (64, 256), width of Z (32, 64), attention layers (1, 2) and heads (1, 1).
+        Hidden width (128, 256), width of Z (32, 64), attention layers (1, 2) and heads (1, 1).
     temperature
-        τ of the local loss (0.2, 0.5).
+        τ of the local loss (0.3, 0.5).
     reconstruction_weight, local_weight, global_weight, context_weight
-        The weights of the losses (1, 1, 0.1, 0.1 and 10, 1, 1, 1).
+        The weights of the losses (1, 1, 0.02, 0.02 and 10, 1, 1, 1).
 
     Examples
     --------

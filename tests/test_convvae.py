@@ -143,6 +143,7 @@ def test_two_moons(train_vae):
 
 
 def test_noise_has_no_modules(planted):
+    planted.obs.index = planted.obs.index.astype("string")  # as in files written under pandas 3
     planted.X = planted.X[np.random.default_rng(0).permutation(225)]
     tvi.tl.gene_patterns(planted)
     assert planted.var["spatial_module"].isna().all()

@@ -75,3 +75,10 @@ def test_an_image_comes_from_spatialdata_through_its_transformations(stained):
     )
     tvi.pp.attach_image(sdata, "hires")
     np.testing.assert_allclose(patches(sdata["table"]), expected, atol=1e-3)
+
+
+def test_a_mirrored_image_is_an_error(stained):
+    images = stained.uns["spatial"]["slide"]["images"]
+    images["hires"] = images["hires"][:570][::-1]
+    with pytest.raises(ValueError, match="mirror image"):
+        patches(stained)

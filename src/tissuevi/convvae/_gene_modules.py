@@ -2,11 +2,13 @@
 
 import numpy as np
 from sklearn.cluster import KMeans
-from sklearn.metrics import silhouette_score
+from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.preprocessing import normalize
 
-MAX_AUTOMATIC_MODULES = 15
-_MAX_SCORED_GENES = 2000
+N_GROUPS = 24
+MIN_MODULE_SIZE = 5
+# Groups whose mean maps correlate at least this well are one module.
+SAME_PATTERN = 0.7
 
 
 def pattern_directions(latent: np.ndarray, examples: np.ndarray, maps: np.ndarray) -> np.ndarray:
@@ -20,20 +22,29 @@ def pattern_directions(latent: np.ndarray, examples: np.ndarray, maps: np.ndarra
     return normalize(design @ np.linalg.qr(to_maps.T).R.T)
 
 
+def _distinct_patterns(directions: np.ndarray, seed: int) -> np.ndarray:
+    """Cut the genes into small groups, merge those with like patterns, and return the patterns.
+
+    A silhouette would stop at the two largest patterns of real tissue and miss the small ones.
+    """
+    n_groups = min(N_GROUPS, max(len(directions) // MIN_MODULE_SIZE, 1))
+    groups = KMeans(n_groups, n_init=3, random_state=seed).fit_predict(directions)
+    sums, sizes = np.eye(n_groups)[groups].T @ directions, np.bincount(groups, minlength=n_groups)
+    while len(sums) > 1:
+        likeness = np.triu(cosine_similarity(sums), k=1)
+        kept, gone = np.unravel_index(likeness.argmax(), likeness.shape)
+        if likeness[kept, gone] < SAME_PATTERN:
+            break
+        sums[kept] += sums[gone]
+        sizes[kept] += sizes[gone]
+        sums, sizes = np.delete(sums, gone, axis=0), np.delete(sizes, gone)
+    return normalize(sums[sizes >= min(MIN_MODULE_SIZE, sizes.max())])
+
+
 def cluster_genes(directions: np.ndarray, n_modules: int | None, seed: int) -> np.ndarray:
-    """k-means labels, numbered by size. Without a count, the one with the best silhouette."""
-
-    def fit(count: int, n_starts: int) -> np.ndarray:
-        return KMeans(count, n_init=n_starts, random_state=seed).fit_predict(directions)
-
-    def silhouette(count: int) -> float:
-        labels = fit(count, 3)
-        return silhouette_score(
-            directions, labels, sample_size=_MAX_SCORED_GENES, random_state=seed
-        )
-
+    """Labels numbered by size: k-means for a given count, or else each distinct pattern."""
     if n_modules is None:
-        counts = range(2, min(MAX_AUTOMATIC_MODULES, len(directions) // 3) + 1)
-        n_modules = max(counts, key=silhouette, default=1)
-    labels = fit(n_modules, 10)
+        labels = (directions @ _distinct_patterns(directions, seed).T).argmax(axis=1)
+    else:
+        labels = KMeans(n_modules, n_init=10, random_state=seed).fit_predict(directions)
     return np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]

@@ -44,10 +44,15 @@ def _check_registration(image: np.ndarray, centres: np.ndarray, image_key: str) 
     else:
         # Stain colours the tissue; glass and the printed frame around it are grey.
         stain = ndimage.uniform_filter(np.ptp(image, axis=2), 3)
-        under_spots = stain[tuple(np.rint(centres).astype(int).T)]
-        glass, tissue = np.quantile(stain, 0.1), np.quantile(under_spots, 0.9)
-        if (share := np.mean(under_spots <= glass + 0.1 * (tissue - glass))) > MAX_SHARE_ON_GLASS:
+        spots = tuple(np.rint(centres).astype(int).T)
+        glass, tissue = np.quantile(stain, 0.1), np.quantile(stain[spots], 0.9)
+        is_glass = stain <= glass + 0.1 * (tissue - glass)
+        share = is_glass[spots].mean()
+        mirrored = min(np.flip(is_glass, axes)[spots].mean() for axes in (0, 1, (0, 1)))
+        if share > MAX_SHARE_ON_GLASS:
             problem = f"{share:.0%} of the spots lie on unstained glass"
+        elif share > 0.02 + 3 * mirrored:
+            problem = "its mirror image fits them far better"
     if problem:
         raise ValueError(
             f"The image {image_key!r} is not registered to the spots: {problem}. Check the scale "

@@ -327,7 +327,7 @@ class SpatialConvVAE(TissueModel):
         Parameters
         ----------
         n_modules
-            By default the count from 2 to 15 with the best silhouette.
+            By default one for each distinct pattern: no two correlate at 0.7 or more.
         fdr
             Genes with a higher `qval` have no pattern, and get no module.
 

@@ -13,7 +13,7 @@ from ._grid import Grid
 class Spots:
     """Each spot's name, position and size (its total count in the training data), and pixel."""
 
-    names: list[str]
+    names: list[str] | pd.Index
     coordinates: np.ndarray
     sizes: np.ndarray
     grid: Grid
@@ -25,7 +25,7 @@ class Spots:
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         grid = replace(self.grid, pixel_of_spot=self.grid.pixel_of_spot[rows])
-        names = np.array(self.names, dtype=object)[rows].tolist()
+        names = pd.Index(self.names)[rows]
         return type(self)(names, self.coordinates[rows], self.sizes[rows], grid)
 
     def matched(self, names: pd.Index, coordinates: np.ndarray) -> Self:
@@ -38,7 +38,7 @@ class Spots:
                 rows = own[np.lexsort([names.tolist(), *coordinates.T]).argsort()]
             tolerance = 1e-6 * np.abs(self.coordinates).max()
             if np.allclose(self.coordinates[rows], coordinates, rtol=0, atol=tolerance):
-                return replace(self[rows], names=names.tolist())
+                return replace(self[rows], names=names)
         raise ValueError(
             f"These {len(names)} spots do not lie where the model's {len(self.names)} do. A "
             "SpatialConvVAE takes any genes, but only on its own spots; train one for this section."

@@ -71,11 +71,13 @@ class DomainSearch:
     def _neighbors(self) -> SparseMatrix:
         return SparseMatrix.from_scipy(neighbor_mean(self.graph[self.sample][:, self.sample]))
 
-    def fit_stable_count(self, method: Method) -> tuple[DomainClassifier, pd.DataFrame]:
+    def fit_stable_count(
+        self, method: Method, at_least: int
+    ) -> tuple[DomainClassifier, pd.DataFrame]:
         """Choose the number of domains too. The table has each count's stability."""
         counts = [count for count in CANDIDATE_COUNTS if count <= len(self.sample) // 2]
         curve = stability_curve(self._views(self._scales), counts, self._neighbors, self._rng())
-        count = choose_count(curve)
+        count = choose_count(curve.loc[min(at_least, counts[-1]) :])
         fitted = self.fit(count, method)
         # A cluster of outliers is stable too, but it is no domain.
         sizes = fitted.classify(self.embedding, diffusion(self.graph))[0].value_counts()

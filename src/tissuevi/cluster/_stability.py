@@ -12,7 +12,7 @@ from tissuevi._sparse import SparseMatrix
 from ._consensus import DIMENSIONS, spatial_mixtures
 
 N_STARTS = 16
-PRICE_PER_DOMAIN = 0.012
+PRICE_PER_DOMAIN = 0.03
 
 
 def mean_agreement(labels: Tensor, n_clusters: int) -> float:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from tissuevi._inputs import Tissue
 from tissuevi._sparse import SparseMatrix
+from tissuevi.pp._autocorrelation import morans_i
 from tissuevi.pp._graph import compact_tiles, tissue_graph
 
 from ._layers import Features
@@ -65,6 +66,12 @@ class SpotData:
     def smoothing_graph(self) -> sparse.csr_array:
         """The graph on which the clustering diffuses the embedding."""
         return tissue_graph(self.tissue, SMOOTHING_NEIGHBORS, symmetric=True)
+
+    def n_spatial_components(self, graph: sparse.csr_array) -> int:
+        """How many input components are mostly spatial: a floor for the number of domains."""
+        if not isinstance(self.features, torch.Tensor):
+            return 0
+        return int(np.sum(morans_i(sparse.csr_array(self.features.numpy()), graph) > 0.5))
 
     def sample_in_patches(self, seed: int) -> np.ndarray:
         """The spots to fit clusters on. Patches keep the neighbours that the Potts prior needs."""

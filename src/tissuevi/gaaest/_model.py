@@ -329,7 +329,9 @@ class GAAEST(TissueModel):
         sample = data.sample_in_patches(self.seed_)
         search = DomainSearch(embedding, graph, sample, self.recipe_.smoothing or 0, self.seed_)
         if n_domains is None:
-            self.classifier_, self.stability_ = search.fit_stable_count(method)
+            self.classifier_, self.stability_ = search.fit_stable_count(
+                method, data.n_spatial_components(graph)
+            )
         else:
             self.classifier_ = search.fit(n_domains, method)
             if (n_found := len(self.classifier_.names)) < n_domains:

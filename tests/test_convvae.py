@@ -129,6 +129,10 @@ def test_modules_are_the_planted_patterns(vae):
     assert ari(truth.cat.codes, modules.cat.codes) > 0.8
     assert modules[truth.isna()].isna().mean() > 0.85
 
+    chosen = truth.index[truth.isin(["ring", "band"])]
+    assert ari(truth[chosen], vae.find_modules(2, gene_list=chosen).dropna()) == 1
+    pd.testing.assert_series_equal(vae.find_modules(), modules)
+
     scores = vae.get_module_scores()[modules[truth == "gradient"].mode()[0]]
     assert abs(np.corrcoef(scores, vae.adata.obsm["spatial"][:, 0])[0, 1]) > 0.9
     gene = truth.index[truth == "ring"][0]

@@ -95,7 +95,7 @@ class SplitCountsDataModule(LightningDataModule):
         self.seen, self.held_out = seen, held_out
 
     def epochs_for(self, max_steps: int) -> int:
-        """Fewer than `max_steps` allows if there are so few held-out counts as to learn by heart."""
+        """Fewer steps where the held-out counts are few enough to be learned by heart."""
         n_steps = min(max_steps, self.held_out.sum() / self.COUNTS_PER_STEP)
         return max(int(n_steps) // self.STEPS_PER_EPOCH, 1)
 

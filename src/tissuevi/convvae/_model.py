@@ -30,7 +30,7 @@ from ._lattice import Lattice
 from ._module import SpatialConvVAEModule
 from ._networks import OffsetNetwork
 from ._presets import Likelihood, Recipe, make_recipe
-from ._significance import spatial_pvalues
+from ._significance import FDR, spatial_pvalues
 from ._spots import Spots
 from ._start import start_from_components
 from ._training_plan import DenoiserTrainingPlan, SpatialConvVAETrainingPlan
@@ -321,15 +321,17 @@ class SpatialConvVAE(TissueModel):
         columns = {"score": scores, "pval": pvalues, "qval": qvalues}
         return pd.DataFrame(columns, index=self._data(adata).var_names)
 
-    def find_modules(self, n_modules: int | None = None, *, fdr: float = 0.05) -> pd.Series:
+    def find_modules(
+        self, n_modules: int | None = None, *, gene_list: Sequence[str] | None = None
+    ) -> pd.Series:
         """Group the registered genes by their latents, and keep the groups for the module scores.
 
         Parameters
         ----------
         n_modules
             By default one for each distinct pattern: no two correlate at 0.7 or more.
-        fdr
-            Genes with a higher `qval` have no pattern, and get no module.
+        gene_list
+            The genes to group; the others get no module. By default those with `qval` ≤ 0.05.
 
         Returns
         -------
@@ -339,11 +341,15 @@ class SpatialConvVAE(TissueModel):
             check_count("n_modules", n_modules)
         counts, spots = self._trained_counts(None)
         genes = gene_identifiers(self._data(None).var)
-        patterned = genes.argsort()[self._significance(counts)[1][genes.argsort()] <= fdr]
+        if gene_list is None:
+            patterned = np.flatnonzero(self._significance(counts)[1] <= FDR)
+        else:
+            patterned = np.unique(self._gene_positions(None, gene_list))
+        patterned = patterned[genes[patterned].argsort()]
         if (n_modules or 0) > len(patterned):
             raise ValueError(
-                f"n_modules={n_modules}, but only {len(patterned)} genes have a pattern at "
-                f"fdr={fdr}. Ask for fewer modules, or raise fdr."
+                f"n_modules={n_modules}, but only {len(patterned)} genes have a pattern. Ask for "
+                "fewer modules, or name the genes to group with gene_list=."
             )
         codes = np.full(len(genes), -1)
         if len(patterned):
@@ -375,7 +381,7 @@ class SpatialConvVAE(TissueModel):
         (query,) = self._gene_positions(adata, gene)
         directions = patterns.directions(self.module, counts, spots.grid.lattice)
         similarity = pd.Series(directions @ directions[query], self._data(adata).var_names)
-        is_candidate = self._significance(counts)[1] <= 0.05
+        is_candidate = self._significance(counts)[1] <= FDR
         is_candidate[query] = False
         return similarity[is_candidate].nlargest(n_genes).rename("correlation")
 

@@ -14,6 +14,8 @@ from tissuevi._sparse import SparseMatrix
 from ._data import image_batches
 from ._lattice import Lattice
 
+# The false discovery rate at which a gene counts as having a pattern.
+FDR = 0.05
 MIN_PIXELS = 50
 MAX_SCALES = 6
 MIN_REFERENCE_GENES = 50
@@ -88,7 +90,7 @@ def spatial_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattic
     pattern, a gene must also show one against the summed counts of those.
     """
     pvalues = _multiscale_pvalues(counts, sizes, lattice)
-    is_flat = stats.false_discovery_control(pvalues) > 0.05
+    is_flat = stats.false_discovery_control(pvalues) > FDR
     candidates, reference = np.flatnonzero(pvalues < 0.05), counts[is_flat].sum(axis=0)
     is_majority = is_flat.sum() >= max(len(is_flat) / 2, MIN_REFERENCE_GENES)
     if is_majority and len(candidates) and reference.any():

@@ -6,8 +6,10 @@ from anndata import AnnData
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_count
+from tissuevi._inputs import gene_identifiers
 from tissuevi.convvae import SpatialConvVAE
 from tissuevi.convvae._grid import GridKind
+from tissuevi.convvae._significance import FDR
 
 
 def gene_patterns(
@@ -50,9 +52,11 @@ def gene_patterns(
     )
     model = SpatialConvVAE(data, **model_kwargs)
     model.train(**(train_kwargs or {}))
-    modules = model.find_modules(n_modules)
+    genes = model.get_spatial_genes()
+    patterned = gene_identifiers(adata.var)[genes["qval"].to_numpy() <= FDR]
+    modules = model.find_modules(n_modules, gene_list=patterned)
 
-    for name, column in model.get_spatial_genes().items():
+    for name, column in genes.items():
         adata.var[f"{key_added}_{name}"] = column.to_numpy()
     adata.var[key_added + keys.MODULE_SUFFIX] = modules.array
     adata.varm[keys.GENE_LATENT] = model.get_latent_representation()

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+import rich.pretty  # noqa: F401  (scvi's view_anndata_setup uses it without importing it.)
 import scvi
 import torch
 from anndata import AnnData, read_h5ad

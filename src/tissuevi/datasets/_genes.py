@@ -65,7 +65,7 @@ def planted_patterns(
     numbers = np.arange(n_genes)
     pattern = rng.permutation(np.where(numbers < patterned_share * n_genes, numbers % 8, -1))
     effects = np.where(pattern >= 0, rng.uniform(*effect, n_genes), 0)
-    levels = np.exp(rng.uniform(*np.log(abundance), size=n_genes))
+    levels = np.exp(rng.uniform(np.log(abundance[0]), np.log(abundance[1]), n_genes))
     sizes = rng.lognormal(sigma=0.3, size=n_spots)
 
     columns = []

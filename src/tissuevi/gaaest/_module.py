@@ -63,8 +63,8 @@ class GAAESTModule(BaseModuleClass):
         )
         if recipe.n_components is not None and not recipe.stem:
             # A linear path starts best from the leading components themselves.
-            nn.init.eye_(self.encoder.layers[0].weight)
-            nn.init.eye_(self.decoder.weight)
+            for name in ("encoder.layers.0.weight", "decoder.weight"):
+                nn.init.eye_(self.get_parameter(name))
 
         self.make_views: Callable[..., Views] = permuted_views
         if recipe.views == "split":

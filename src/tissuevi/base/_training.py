@@ -86,7 +86,8 @@ def run_training(
     # scvi leaves a module in evaluation mode after training or loading it.
     model.module.train()
     # scvi would drop the metrics that an earlier training did not have, so we join them here.
-    history, model.history_, model.is_trained_ = model.history_ or {}, None, False
+    history, was_trained = model.history_ or {}, model.is_trained_
+    model.history_, model.is_trained_ = None, False
     # A second training draws other noise than the first.
     seed = model.seed_ + 1_000_003 * (1 + len(history.get("train_loss", ())))
     try:
@@ -97,6 +98,9 @@ def run_training(
             joined = pd.concat([history.get(name), table.astype(float)], ignore_index=True)
             history[name] = joined.rename_axis("epoch")
         model.history_ = history
+        # A further training that fails or is interrupted leaves the model usable.
+        model.is_trained_ |= was_trained
+        model.module.eval()
     if not all(tensor.isfinite().all() for tensor in model.module.state_dict().values()):
         model.is_trained_ = False
         raise FloatingPointError(

@@ -49,7 +49,7 @@ def without_learning(adata, n_domains, seed):
     # At rate zero the weights stay as drawn, and batch normalisation still sees the data.
     model = trained(adata, seed, plan_kwargs={"lr": 0})
     yield "untrained network", model.find_domains(n_domains), None
-    components = model._spot_data(None).features * model.components_.unit
+    components = model._spot_data(None).features * model.modalities_[0].components.unit
     with mock.patch.object(model, "_latent", return_value=components.float()):
         yield "PCA, no network", model.find_domains(n_domains), None
 

@@ -58,12 +58,11 @@ def stagate():
     return run
 
 
-def banksy():
+def _banksy_features():
     from banksy.embed_banksy import generate_banksy_matrix
     from banksy.initialize_banksy import initialize_banksy
 
-    def run(adata, n_domains, seed, is_array):
-        adata = log_normalise(adata)
+    def features(adata, is_array):
         adata.obs[["x", "y"]] = adata.obsm["spatial"]
         weights = initialize_banksy(
             adata,
@@ -74,7 +73,33 @@ def banksy():
         )
         mixing = 0.2 if is_array else 0.8
         _, augmented = generate_banksy_matrix(adata, weights, [mixing], max_m=1, verbose=False)
-        components = PCA(N_COMPONENTS, random_state=seed).fit_transform(np.nan_to_num(augmented.X))
+        return np.nan_to_num(augmented.X)
+
+    return features
+
+
+def banksy():
+    features = _banksy_features()
+
+    def run(adata, n_domains, seed, is_array):
+        augmented = features(log_normalise(adata), is_array)
+        components = PCA(N_COMPONENTS, random_state=seed).fit_transform(augmented)
         return mclust(components, n_domains, seed)
+
+    return run
+
+
+def banksy_harmony():
+    """The sections must follow one another in the rows."""
+    from harmonypy import run_harmony
+
+    features = _banksy_features()
+
+    def run(adata, n_domains, seed, is_array):
+        adata, section = log_normalise(adata), adata.obs["section"]
+        parts = [features(adata[section == name].copy(), is_array) for name in section.unique()]
+        components = PCA(N_COMPONENTS, random_state=seed).fit_transform(np.vstack(parts))
+        merged = run_harmony(components, adata.obs, "section", random_state=seed, verbose=False)
+        return mclust(merged.Z_corr, n_domains, seed)
 
     return run

@@ -1,15 +1,13 @@
 """Time tissuevi and its peers on one section, from raw counts to labels, each in a new process."""
 
 import argparse
-import json
-import subprocess
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import anndata as ad
 import pandas as pd
-from sklearn.metrics import adjusted_rand_score
+from tissues import score
+from worker import run_worker
 
 # The methods that take seconds run several times, and the median counts.
 REPEATS = {
@@ -21,16 +19,6 @@ REPEATS = {
 }
 
 
-def run_worker(python, method, section):
-    with TemporaryDirectory() as folder:
-        out = Path(folder) / "result.json"
-        command = [python, Path(__file__).with_name("worker.py"), method, section, "0", out]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            sys.exit(f"{method} failed:\n{done.stderr[-2000:]}")
-        return json.loads(out.read_text())
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds labelled/")
@@ -40,15 +28,11 @@ def main():
     args = parser.parse_args()
 
     section = args.data / "labelled" / f"{args.section}.h5ad"
-    truth = ad.read_h5ad(section).obs["domain"].astype("category").cat.codes.to_numpy()
-    rows = []
+    truth, rows = ad.read_h5ad(section).obs["domain"], []
     for method in args.methods:
-        python = args.peer_python if method.startswith("peers") else sys.executable
         for _ in range(REPEATS[method]):
-            result = run_worker(python, method, section)
-            labels = pd.Series(result.pop("labels"))[truth >= 0]
-            score = adjusted_rand_score(truth[truth >= 0], labels)
-            rows.append({"method": method, **result, "ARI": score})
+            result = run_worker(method, section, args.peer_python)
+            rows.append({"method": method, "ARI": score(truth, result.pop("labels")), **result})
             print(rows[-1], file=sys.stderr, flush=True)
 
     table = pd.DataFrame(rows).groupby("method", sort=False).median()

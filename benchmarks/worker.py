@@ -1,32 +1,48 @@
-"""Run one method on one section in a fresh process, and store its labels, time and memory."""
+"""Run one method on one file in a fresh process, and measure its time and peak memory."""
 
 import importlib
 import json
-import resource
+import re
+import subprocess
 import sys
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import anndata as ad
 
-ARRAY_SECTIONS = ("dlpfc", "her2st", "mouse_brain", "st_mob")
+ARRAY_FILES = ("dlpfc", "donors", "her2st", "mouse_brain", "st_mob", "visium")
 
 
-def main(method, section, seed, out):
+def run_worker(method, path, peer_python=None, seed=0):
+    """`method` is a function of `ours.py` or `peers.py`, such as `"peers.banksy"`."""
+    python = peer_python if method.startswith("peers") else sys.executable
+    with TemporaryDirectory() as folder:
+        out = Path(folder) / "result.json"
+        command = [python, __file__, method, path, str(seed), out]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            sys.exit(f"{method} failed:\n{done.stderr[-2000:]}")
+        return json.loads(out.read_text())
+
+
+def main(method, path, seed, out):
     module, name = method.split(".")
     run = getattr(importlib.import_module(module), name)()
-    adata = ad.read_h5ad(section)
-    adata.X = adata.X.astype("float32")
+    adata = ad.read_h5ad(path, backed="r" if name == "backed" else None)
+    if module == "peers":
+        adata.X = adata.X.astype("float32")
     n_domains = adata.obs.pop("domain").nunique()
     # Only the peers use this: their authors give one setting for arrays and one for cells.
-    is_array = Path(section).name.startswith(ARRAY_SECTIONS)
+    is_array = Path(path).name.startswith(ARRAY_FILES)
 
     start = time.perf_counter()
     labels = run(adata, n_domains, int(seed), is_array)
     seconds = time.perf_counter() - start
 
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    result = {"seconds": seconds, "peak_gb": peak_gb, "labels": [int(label) for label in labels]}
+    # Linux's own figure: getrusage would include the peak of the parent process.
+    peak_kb = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    result = {"seconds": seconds, "peak_gb": peak_kb * 1024 / 1e9, "labels": list(map(int, labels))}
     Path(out).write_text(json.dumps(result))
 
 

@@ -1,4 +1,5 @@
 import re
+import signal
 import subprocess
 import sys
 
@@ -58,7 +59,7 @@ def test_the_input_is_never_replaced(tissue, tmp_path):
 
 def test_a_mistake_gives_one_message_and_no_files(source, tmp_path):
     out = ["--out", str(tmp_path / "out")]
-    with pytest.raises(SystemExit, match="tissuevi: layer='raw' is not in"):
+    with pytest.raises(SystemExit, match="tissuevi: --layer 'raw' is not in"):
         main(["domains", source, *out, "--layer", "raw"])
     with pytest.raises(SystemExit, match=r"not a readable \.h5ad"):
         main(["genes", __file__, *out])
@@ -71,3 +72,17 @@ def test_help_needs_no_torch():
     assert "domains" in done.stdout
     assert "argparse" in done.stderr
     assert "torch" not in done.stderr
+
+
+def test_an_interrupted_run_leaves_the_earlier_output_whole(source, tmp_path, monkeypatch):
+    command = ["domains", source, "--out", str(tmp_path / "out"), "--overwrite", "--n-domains"]
+    main([*command, "3"])
+
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    before = files()
+    monkeypatch.setattr(tvi.GAAEST, "save", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="130"):
+        main([*command, "2"])
+    assert files() == before

@@ -15,7 +15,6 @@ import tissuevi as tvi
 from tissuevi.cluster._consensus import _average_linkage
 from tissuevi.cluster._kmeans import principal_axes
 from tissuevi.cluster._leiden import leiden_labels
-from tissuevi.cluster._mclust import mclust_responsibilities
 from tissuevi.cluster._mixture import fit_mixture
 from tissuevi.cluster._stability import mean_agreement
 
@@ -53,10 +52,11 @@ def test_mixture_is_a_fixed_point_of_scikit_learn(mixture):
     assert (reference.predict(points) == memberships.argmax(axis=1)).mean() > 0.95
 
 
-def test_missing_r_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "rpy2", None)
+def test_missing_r_is_reported_before_training(monkeypatch, tissue):
+    monkeypatch.setitem(sys.modules, "rpy2.robjects", None)
     with pytest.raises(ImportError, match="Install R"):
-        mclust_responsibilities(np.eye(5), 2, 0)
+        tvi.tl.spatial_domains(tissue, 3, method="mclust")
+    assert not tissue.uns
 
 
 @pytest.mark.parametrize("count", [2, 5, 11])

@@ -35,7 +35,7 @@ def test_elbo_terms_equal_torch_distributions(planted, likelihood):
     module = vae.module
     counts = torch.tensor(vae._counts(None)[0].toarray().T)
     torch.manual_seed(0)
-    terms = module(counts)
+    terms = module(counts, (counts + 1).lgamma().sum())
 
     torch.manual_seed(0)
     mean, scale, hidden = module.inference(counts)

@@ -56,7 +56,7 @@ def test_bins_keep_every_count(bin_size):
     adata = tvi.datasets.synthetic_tissue(1000, 7, layout="cells")
     grid, tissue = grid_of(adata, bin_size=bin_size)
     expected = adata.to_df().groupby(grid.pixel_of_spot).sum()
-    np.testing.assert_array_equal(grid.pool(tissue.values).toarray().T, expected)
+    np.testing.assert_array_equal(grid.pool(tissue.modalities[0]).toarray().T, expected)
     same_bin = grid.pixel_of_spot[:, None] == grid.pixel_of_spot
     widest = cdist(*[tissue.coordinates] * 2, "chebyshev")[same_bin].max()
     assert widest == pytest.approx(bin_size or 200, rel=0.1)

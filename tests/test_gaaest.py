@@ -12,7 +12,7 @@ import torch
 from sklearn.metrics import adjusted_rand_score as ari
 
 import tissuevi as tvi
-from tissuevi.gaaest import _data
+from tissuevi.gaaest import _domains
 
 PRESETS = ["default", "paper"]
 
@@ -91,7 +91,7 @@ def test_every_parameter_gets_a_gradient(tissue, options):
     model = tvi.GAAEST(tissue, **options)
     features, graph = model._spot_data(None).part(np.arange(400), torch.device("cpu"))
     batch = {"features": features, "graph": graph, "permutation": torch.randperm(400)}
-    model.module(batch)["train"].backward()
+    model.module({**batch, "core": None, "targets": features})["train"].backward()
     for name, parameter in model.module.named_parameters():
         assert parameter.grad.abs().max() > 1e-7, name
 
@@ -143,7 +143,7 @@ def test_tiles_and_indices_give_the_whole_graph_result(model):
 
 
 def test_training_on_tiles_and_clustering_a_sample_recover_the_domains(monkeypatch):
-    monkeypatch.setattr(_data, "MAX_CLUSTERED_SPOTS", 1500)
+    monkeypatch.setattr(_domains, "MAX_CLUSTERED_SPOTS", 1500)
     adata = tvi.datasets.synthetic_tissue(3600, 150, 4)
     tvi.tl.spatial_domains(adata, 4, train_kwargs={"batch_size": 1000, "max_epochs": 20})
     assert ari(adata.obs["domain"], adata.obs["spatial_domain"]) > 0.85

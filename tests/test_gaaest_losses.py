@@ -94,10 +94,11 @@ def test_context_loss():
 
 
 def test_expanded_error_is_the_mean_squared_error():
-    matrix, shift = sparse.random_array((13, 9), density=0.3, rng=0), torch.randn(9).double()
+    matrix, shift = sparse.random_array((13, 9), density=0.3, rng=0), torch.randn(2, 9).double()
+    groups = torch.arange(13) % 2
     decoder, (latent,) = GeneDecoder(4, 6, 9).double(), leaves((13, 4))
-    fast = decoder.error(latent, ShiftedSparse(SparseMatrix.from_scipy(matrix), shift))
-    literal = (torch.tensor(matrix.toarray()) + shift - decoder(latent)).square().mean()
+    fast = decoder.error(latent, ShiftedSparse(SparseMatrix.from_scipy(matrix), shift, groups))
+    literal = (torch.tensor(matrix.toarray()) + shift[groups] - decoder(latent)).square().mean()
     assert_same(fast, literal, [latent, *decoder.parameters()])
 
 
@@ -148,10 +149,18 @@ def test_paper_preset_step_equals_the_plain_algorithm():
     model = tvi.GAAEST(adata, "paper", n_hidden=8, n_latent=4, n_heads=2)
     module, permutation = model.module.double(), torch.randperm(25)
     genes, graph = model._spot_data(None).part(np.arange(25), torch.device("cpu"))
-    genes.shift, genes.matrix.values = genes.shift.double(), genes.matrix.values.double()
+    genes.shifts, genes.matrix.values = genes.shifts.double(), genes.matrix.values.double()
     graph.values = graph.values.double()
     module.clusters.centroids = start = torch.randn(7, 4, dtype=torch.float64)
-    fast = module({"features": genes, "graph": graph, "permutation": permutation})
+    fast = module(
+        {
+            "features": genes,
+            "graph": graph,
+            "permutation": permutation,
+            "core": None,
+            "targets": genes,
+        }
+    )
 
     x = genes @ torch.eye(genes.shape[1], dtype=torch.float64)
     first, second = map(as_gatconv, module.encoder.layers, (x.shape[1], 8))

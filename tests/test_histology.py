@@ -73,7 +73,7 @@ def test_an_image_comes_from_spatialdata_through_its_transformations(stained):
         shapes={"spots": ShapesModel.parse(stained.obsm["spatial"], geometry=0, radius=5)},
         tables={"table": TableModel.parse(stained, "spots", "region", "id")},
     )
-    tvi.pp.attach_image(sdata, "hires")
+    tvi.io.attach_image(sdata, "hires")
     np.testing.assert_allclose(patches(sdata["table"]), expected, atol=1e-3)
 
 

@@ -48,7 +48,7 @@ BAD_INPUT = [
     (coordinates_in_obs, {}, "'center_x', 'center_y' look like coordinates"),
     (set_obs(in_tissue=np.arange(400) > 9), {}, "10 spots .*in_tissue"),
     (set_obs(array_row=np.arange(400) % 200, array_col=0, slide=HALVES), {}, "sample_key='slide'"),
-    (set_obs(slide=[None, *HALVES[1:]]), {"sample_key": "slide"}, "no section for 'spot0'"),
+    (set_obs(slide=[None, *HALVES[1:]]), {"sample_key": "slide"}, "no sample for 'spot0'"),
     (nothing, {"layer": "counts"}, "layer='counts' is not in adata.layers"),
     (nothing, {"spatial_key": "spacial"}, "Did you mean 'spatial'"),
     (nothing, {"preset": "papr"}, "Did you mean 'paper'"),

@@ -65,7 +65,9 @@ def test_sparse_product_and_its_gradients():
 
 
 def scaled_genes(model):
-    genes, _ = model.features_.transform(model._tissue())
+    features, (expression,) = model.modalities_[0].features, model._tissue().modalities
+    values = expression.rows(np.arange(expression.shape[0]))
+    genes = features.standardize(features.logged(values, features.locate(expression.var)))
     return (genes @ torch.eye(genes.shape[1])).numpy()
 
 
@@ -77,7 +79,7 @@ def test_paper_preprocessing_equals_scanpy():
     sc.pp.highly_variable_genes(expected, flavor="seurat_v3", n_top_genes=300)
     sc.pp.normalize_total(expected, target_sum=1e4)
     sc.pp.log1p(expected)
-    genes = model.features_.model_genes
+    genes = model.modalities_[0].features.model_genes
     # Compared by merit, since genes tie for the last place.
     merit = expected.var["variances_norm"]
     np.testing.assert_allclose(merit[genes].sort_values(), merit.nlargest(300)[::-1])
@@ -91,7 +93,7 @@ def test_components_equal_scikit_learn():
     tvi.GAAEST.setup_anndata(adata)
     model = tvi.GAAEST(adata)
     expected = PCA(4, svd_solver="full").fit(scaled_genes(model)).components_
-    overlap = np.abs(expected @ model.components_.loadings[:, :4])
+    overlap = np.abs(expected @ model.modalities_[0].components.loadings[:, :4])
     np.testing.assert_allclose(overlap, np.eye(4), atol=0.01)
 
 
@@ -111,4 +113,4 @@ def test_measured_smoothing_follows_scale_and_noise(period, noise, expected):
     points = tvi.datasets.synthetic_tissue(1600, 5).obsm["spatial"]
     waves = np.sin(2 * np.pi * np.tile(points, 5) / period)
     noisy = waves + np.random.default_rng(0).normal(0, noise, waves.shape)
-    assert measure_smoothing(noisy, sparse.csr_array(graph_of(points))) == expected
+    assert measure_smoothing([noisy], sparse.csr_array(graph_of(points))) == expected

@@ -1,5 +1,5 @@
-from . import datasets, pl, pp, tl
+from . import datasets, io, pl, pp, tl
 from .convvae import SpatialConvVAE
 from .gaaest import GAAEST
 
-__all__ = ["GAAEST", "SpatialConvVAE", "datasets", "pl", "pp", "tl"]
+__all__ = ["GAAEST", "SpatialConvVAE", "datasets", "io", "pl", "pp", "tl"]

@@ -1,50 +1,81 @@
 """What the commands do. Each writes all of its files or none."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from anndata import AnnData, read_h5ad
+from mudata import MuData
 from sklearn.metrics import adjusted_rand_score
 
 from tissuevi import _constants as keys
-from tissuevi import datasets, pl, tl
+from tissuevi import datasets, io, pl, tl
 from tissuevi._checks import check_key
-from tissuevi._files import staged, write_h5ad
-from tissuevi._inputs import gene_identifiers, off_tissue
+from tissuevi._files import staged, write_data
+from tissuevi._inputs import Data, gene_identifiers, modalities_of, off_tissue, spot_table
+from tissuevi._runs import run_setting
+from tissuevi.base import TissueModel
+from tissuevi.io._space_ranger import binned_folders
 
-DOMAIN_FILES = ["domains.h5ad", "domains.csv", "domains.png", "domains_model/model.pt"]
-GENE_FILES = ["genes.h5ad", "genes.csv", "genes.png", "genes_model/model.pt"]
+N_MARKERS = 100
 
 
-def _check_output(out: Path, names: list[str], overwrite: bool, source: Path | None) -> None:
+def _check_output(out: Path, commands: list[str], overwrite: bool, inputs: list[Path]) -> None:
     if out.exists() and not out.is_dir():
         raise ValueError(f"{out} is a file. Give a folder as --out.")
-    for path in filter(Path.exists, (out / name for name in names)):
-        if source is not None and source.exists() and path.samefile(source):
-            raise ValueError(f"The output would replace the input {source}. Choose another --out.")
+    sources = [source.resolve() for source in inputs]
+    if any(source.suffix == ".zarr" and out.resolve().is_relative_to(source) for source in sources):
+        raise ValueError(f"{out} lies inside an input. Choose another --out.")
+    endings = [
+        ".h5ad",
+        ".h5mu",
+        ".csv",
+        ".png",
+        "_confidence.png",
+        "_markers.csv",
+        "_composition.csv",
+        "_model/model.pt",
+        "_by_section",
+    ]
+    for path in filter(Path.exists, (out / (name + end) for name in commands for end in endings)):
+        if path.resolve() in sources:
+            raise ValueError(f"The output would replace the input {path}. Choose another --out.")
         if not overwrite:
             raise ValueError(f"{path} exists. Pass --overwrite or choose another --out.")
 
 
-def _read(path: Path) -> AnnData:
-    if not path.is_file():
-        raise ValueError(f"{path} is not a file. Give an .h5ad file.")
-    try:
-        adata = read_h5ad(path)
-    except (OSError, TypeError, KeyError) as error:
-        raise ValueError(f"{path} is not a readable .h5ad file: {error}") from error
-    if (outside := off_tissue(adata)).any():
+def _read(inputs: list[Path], options: dict[str, Any]) -> Data:
+    """Takes the options that concern reading out of `options`, and adds the sections to it."""
+    reading = {"table_key": options.pop("table_key")}
+    if any(map(binned_folders, inputs)):
+        reading["bin_size"] = options.pop("bin_size")
+    if len(inputs) > 1:
+        options["sample_key"] = options["sample_key"] or keys.SECTION
+        data = io.read_study(inputs, sample_key=options["sample_key"], **reading)
+    else:
+        data = io.read(inputs[0], **reading)
+        regions = data.uns.get(keys.SPATIALDATA, {}).get("region_key")
+        if (
+            options["sample_key"] is None
+            and regions in data.obs
+            and data.obs[regions].nunique() > 1
+        ):
+            options["sample_key"] = regions
+    if (outside := off_tissue(spot_table(data).obs)).any():
         print(f"Dropped {outside.sum()} spots with {keys.IN_TISSUE} == 0.")
-        adata = adata[~outside].copy()
-    return adata
+        data = data[~outside].copy()
+    return data
 
 
-def _write_csv(table: pd.DataFrame, path: Path, index_label: str) -> None:
-    # A spreadsheet would run a name that starts like a formula.
-    names = table.index.astype(str).str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
-    table.set_axis(names).to_csv(path, index_label=index_label)
+def _write_csv(table: pd.DataFrame, path: Path) -> None:
+    def as_text(names: pd.Series) -> pd.Series:
+        # A spreadsheet would run a name that starts like a formula.
+        return names.astype("string").str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
+
+    table = table.apply(lambda cells: cells if cells.dtype.kind in "fiu" else as_text(cells))
+    table.to_csv(path, index=False, header=as_text(table.columns.to_series()).tolist())
 
 
 def _write_figure(path: Path) -> None:
@@ -52,62 +83,95 @@ def _write_figure(path: Path) -> None:
     plt.close()
 
 
-def _find_domains(adata: AnnData, out: Path, reference_key: str | None, **options: Any) -> None:
-    if reference_key is not None:
-        check_key("--reference-key", reference_key, adata.obs, "adata.obs")
-    model = tl.spatial_domains(adata, **options)
-    slots = {name: model.get_setup_arg(name) for name in ("spatial_key", "sample_key")}
-    data_file, table_file, figure_file, model_file = (out / name for name in DOMAIN_FILES)
-    pl.domains(adata, reference_key=reference_key, **slots)
-    _write_figure(figure_file)
-    _write_csv(adata.obs[[keys.DOMAIN]], table_file, "Barcode")
-    write_h5ad(adata, data_file)
-    model.save(model_file.parent)
+def _write_results(data: Data, model: TissueModel, stem: Path) -> None:
+    write_data(data, stem.with_suffix(".h5mu" if isinstance(data, MuData) else ".h5ad"))
+    model.save(f"{stem}_model")
 
-    print(f"Found {adata.obs[keys.DOMAIN].nunique()} domains in {adata.n_obs} spots.")
+
+def _write_labels(obs: pd.DataFrame, sample_key: str | None, out: Path) -> None:
+    """As Xenium Explorer imports them if the cells have its IDs, and else as Loupe does."""
+    header = [keys.CELL_ID, "group"] if keys.CELL_ID in obs else ["Barcode", keys.DOMAIN]
+    names = obs.get(keys.CELL_ID, obs.get(keys.BARCODE, obs.index))
+    table = pd.DataFrame(dict(zip(header, (list(names), obs[keys.DOMAIN].array), strict=True)))
+    if sample_key is not None:
+        (out / "domains_by_section").mkdir()
+        for section, rows in table.groupby(obs[sample_key].array, observed=True):
+            _write_csv(rows, out / "domains_by_section" / f"{quote(str(section), safe=' ')}.csv")
+        table[keys.SECTION] = obs[sample_key].array
+    _write_csv(table, out / "domains.csv")
+
+
+def _find_domains(data: Data, out: Path, reference_key: str | None, **options: Any) -> None:
+    if options.pop("bin_size", None) is not None:
+        raise ValueError("--bin-size chooses among Visium HD's bins, and this input has none.")
     if reference_key is not None:
-        score = tl.domain_metrics(adata, reference_key=reference_key)["ARI"]
+        check_key("--reference-key", reference_key, spot_table(data).obs, "adata.obs")
+    model = tl.spatial_domains(data, **options)
+    obs, sample_key = spot_table(data).obs, run_setting(data, keys.DOMAIN, "sample_key")
+    print(f"Found {obs[keys.DOMAIN].nunique()} domains in {len(obs)} spots.")
+    pl.domains(data, reference_key=reference_key)
+    _write_figure(out / "domains.png")
+    pl.confidence(data)
+    _write_figure(out / "domains_confidence.png")
+    _write_labels(obs, sample_key, out)
+    leading = (model.get_setup_arg("modalities") if isinstance(data, MuData) else [None])[0]
+    if obs[keys.DOMAIN].nunique() > 1:
+        markers = tl.domain_markers(data, modality=leading, n_genes=N_MARKERS)
+        _write_csv(markers, out / "domains_markers.csv")
+    _write_csv(
+        tl.domain_composition(data).reset_index(names=keys.SECTION), out / "domains_composition.csv"
+    )
+    _write_results(data, model, out / "domains")
+    if reference_key is not None:
+        score = tl.domain_metrics(data, reference_key=reference_key)["ARI"]
         print(f"Domains against {reference_key!r}: ARI {score:.3f}")
 
 
-def _find_patterns(adata: AnnData, out: Path, **options: Any) -> None:
-    model = tl.gene_patterns(adata, **options)
-    slots = {name: model.get_setup_arg(name) for name in ("spatial_key", "sample_key")}
-    data_file, table_file, figure_file, model_file = (out / name for name in GENE_FILES)
+def _find_patterns(data: Data, out: Path, **options: Any) -> None:
+    model = tl.gene_patterns(data, **options)
+    (genes,) = modalities_of(data, model.registry["setup_args"].get("modalities")).values()
     names = ["score", "pval", "qval", "module"]
-    table = adata.var[[f"{keys.SPATIAL}_{name}" for name in names]].set_axis(names, axis=1)
-    table = table.sort_values("score", ascending=False)
+    table = genes.var[[f"{keys.SPATIAL}_{name}" for name in names]].set_axis(names, axis=1)
     if n_modules := table["module"].nunique():
-        pl.modules(adata, **slots)
+        pl.modules(data)
     else:
-        strongest = adata.var[keys.SPATIAL + keys.SCORE_SUFFIX].argmax()
-        pl.denoised_gene(model, gene_identifiers(adata.var)[strongest])
-    _write_figure(figure_file)
-    _write_csv(table, table_file, "gene")
-    write_h5ad(adata, data_file)
-    model.save(model_file.parent)
+        pl.denoised_gene(model, gene_identifiers(genes.var)[table["score"].argmax()])
+    _write_figure(out / "genes.png")
+    _write_csv(
+        table.sort_values("score", ascending=False).reset_index(names="gene"), out / "genes.csv"
+    )
+    _write_results(data, model, out / "genes")
     print(f"Found {table['module'].count()} patterned genes in {n_modules} modules.")
 
 
-def domains(input: Path, out: Path, overwrite: bool, **options: Any) -> None:
+def _analyse(
+    name: str,
+    work: Callable[..., None],
+    inputs: list[Path],
+    out: Path,
+    overwrite: bool,
+    **options: Any,
+) -> None:
+    _check_output(out, [name], overwrite, inputs)
+    data = _read(inputs, options)
+    with staged(out) as scratch:
+        work(data, scratch, **options)
+    print(f"Wrote {out}")
+
+
+def domains(**options: Any) -> None:
     """`tissuevi domains`."""
-    _check_output(out, DOMAIN_FILES, overwrite, input)
-    with staged(out) as scratch:
-        _find_domains(_read(input), scratch, **options)
-    print(f"Wrote {out}")
+    _analyse("domains", _find_domains, **options)
 
 
-def genes(input: Path, out: Path, overwrite: bool, **options: Any) -> None:
+def genes(**options: Any) -> None:
     """`tissuevi genes`."""
-    _check_output(out, GENE_FILES, overwrite, input)
-    with staged(out) as scratch:
-        _find_patterns(_read(input), scratch, **options)
-    print(f"Wrote {out}")
+    _analyse("genes", _find_patterns, **options)
 
 
 def demo(out: Path, overwrite: bool, seed: int) -> None:
     """`tissuevi demo`."""
-    _check_output(out, DOMAIN_FILES + GENE_FILES, overwrite, None)
+    _check_output(out, ["domains", "genes"], overwrite, [])
     tissue, planted = datasets.synthetic_tissue(seed=seed), datasets.planted_patterns(seed=seed)
     with staged(out) as scratch:
         n_domains = tissue.obs[keys.TRUE_DOMAIN].nunique()

@@ -1,11 +1,13 @@
 """Write several files so that a failure leaves the earlier ones whole."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from anndata import AnnData, settings
+from anndata import AnnData, read_h5ad, settings
+from mudata import MuData, read_h5mu
 
 
 @contextmanager
@@ -22,7 +24,23 @@ def staged(folder: Path) -> Iterator[Path]:
                 path.replace(target)
 
 
-def write_h5ad(adata: AnnData, path: Path, **kwargs: object) -> None:
-    """Write `adata`, also if it came from a file that pandas 3 wrote."""
-    with settings.override(allow_write_nullable_strings=True):
-        adata.write_h5ad(path, **kwargs)
+def write_data(data: AnnData | MuData, path: Path, **kwargs: object) -> None:
+    """Write `.h5ad` or `.h5mu`, also if the data came from a file that pandas 3 wrote."""
+    if data.isbacked:
+        raise ValueError("The data is backed by its own file. Save the model without it.")
+    with settings.override(allow_write_nullable_strings=True), quiet_mudata():
+        data.write(path, **kwargs)
+
+
+def read_data(path: Path) -> AnnData | MuData:
+    """Read `.h5ad` or `.h5mu`."""
+    with quiet_mudata():
+        return read_h5mu(path) if path.suffix == ".h5mu" else read_h5ad(path)
+
+
+@contextmanager
+def quiet_mudata() -> Iterator[None]:
+    """Hide mudata 0.3's notice of a coming default, which concerns none of our calls."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=FutureWarning, module="mudata")
+        yield

@@ -5,7 +5,7 @@ sorts the indices on every call. Keeping the transposed index makes both directi
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -60,7 +60,7 @@ class SparseMatrix:
     @cached_property
     def rows(self) -> Tensor:
         """The row of each entry."""
-        return torch.repeat_interleave(self.pointers.diff())
+        return torch.repeat_interleave(self.pointers.diff(), output_size=len(self.columns))
 
     @cached_property
     def _column_order(self) -> Tensor:
@@ -69,9 +69,8 @@ class SparseMatrix:
     @cached_property
     def T(self) -> Self:
         """The transpose."""
-        sizes = torch.bincount(self.columns, minlength=self.shape[1])
-        order = self._column_order
-        pointers = F.pad(sizes.cumsum(0), (1, 0))
+        order, starts = self._column_order, torch.arange(self.shape[1] + 1, device=self.rows.device)
+        pointers = torch.searchsorted(self.columns[order], starts)
         return type(self)(pointers, self.rows[order], self.values[order], self.shape[::-1])
 
     @cached_property
@@ -113,10 +112,19 @@ class _Product(torch.autograd.Function):
 
 @dataclass(eq=False)
 class ShiftedSparse:
-    """A sparse matrix plus the same `shift` in every row: scaled expression, never densified."""
+    """Scaled expression, never densified: a sparse matrix plus `shifts[groups]`."""
 
     matrix: SparseMatrix
-    shift: Tensor
+    shifts: Tensor  # groups × genes
+    groups: Tensor  # the group of each spot
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence[Self], weights: Sequence[float]) -> Self:
+        """The columns of all `parts`, which have the same groups, each times its weight."""
+        pairs = list(zip(parts, weights, strict=True))
+        matrix = sparse.hstack([w * part.matrix.to_scipy(part.matrix.values) for part, w in pairs])
+        shifts = torch.cat([w * part.shifts for part, w in pairs], dim=1)
+        return cls(SparseMatrix.from_scipy(matrix), shifts, parts[0].groups)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -125,31 +133,35 @@ class ShiftedSparse:
 
     def to(self, device: torch.device) -> Self:
         """The same matrix on `device`."""
-        matrix = self.matrix.to(device)
-        return self if matrix is self.matrix else type(self)(matrix, self.shift.to(device))
+        if (matrix := self.matrix.to(device)) is self.matrix:
+            return self
+        return type(self)(matrix, self.shifts.to(device), self.groups.to(device))
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         chosen = self.matrix.to_scipy(self.matrix.values)[rows]
-        return type(self)(SparseMatrix.from_scipy(chosen), self.shift)
+        return type(self)(SparseMatrix.from_scipy(chosen), self.shifts, self.groups[rows])
 
     def __matmul__(self, dense: Tensor) -> Tensor:
-        return self.matrix @ dense + self.shift @ dense
+        shifted = self.shifts @ dense
+        return self.matrix @ dense + (shifted if len(shifted) == 1 else shifted[self.groups])
 
     def transposed_times(self, dense: Tensor) -> Tensor:
         """The transpose times `dense`."""
-        return self.matrix.T @ dense + self.shift[:, None] * dense.sum(dim=0)
+        sums = dense.new_zeros(len(self.shifts), dense.shape[1]).index_add_(0, self.groups, dense)
+        return self.matrix.T @ dense + self.shifts.T @ sums
 
     @cached_property
     def column_sums(self) -> Tensor:
         """The sum over spots, for each gene."""
-        return self.transposed_times(self.shift.new_ones(self.shape[0], 1))[:, 0]
+        return self.transposed_times(self.shifts.new_ones(self.shape[0], 1))[:, 0]
 
     @cached_property
     def sum_of_squares(self) -> Tensor:
         """The squared Frobenius norm."""
-        values = self.matrix.values
-        stored = values * (values + 2 * self.shift[self.matrix.columns])
-        return stored.sum() + self.shape[0] * self.shift.square().sum()
+        matrix = self.matrix
+        shifts = self.shifts[self.groups[matrix.rows], matrix.columns]
+        stored = matrix.values * (matrix.values + 2 * shifts)
+        return stored.sum() + self.shifts.square().sum(dim=1)[self.groups].sum()
 
 
 def leading_eigenvectors(times: Callable[[Tensor], Tensor], size: int, n_vectors: int) -> Tensor:

@@ -9,8 +9,9 @@ def empty_table(n_spots: int, n_genes: int) -> np.ndarray:
     """A float32 array to fill, or a refusal if it would exhaust a laptop's memory."""
     if (gigabytes := 4e-9 * n_spots * n_genes) > MAX_TABLE_GB:
         raise ValueError(
-            f"{n_spots:,} spots × {n_genes:,} genes would take {gigabytes:.0f} GB, and "
-            f"{MAX_TABLE_GB} GB is the limit. Ask for fewer genes with gene_list=."
+            f"{n_spots:,} spots × {n_genes:,} genes would take {gigabytes:.1f} GB, and "
+            f"{MAX_TABLE_GB} GB is the limit. Ask for fewer genes with gene_list=, or for fewer "
+            "spots."
         )
     return np.empty((n_spots, n_genes), np.float32)
 

@@ -1,6 +1,13 @@
 """What the models share: data registration, training and saving."""
 
-from ._model import TissueModel
-from ._training import TissuePlan, run_training, seeded
+from ._model import TissueModel, modality_names
+from ._training import TissueDataModule, TissuePlan, run_training, seeded
 
-__all__ = ["TissueModel", "TissuePlan", "run_training", "seeded"]
+__all__ = [
+    "TissueDataModule",
+    "TissueModel",
+    "TissuePlan",
+    "modality_names",
+    "run_training",
+    "seeded",
+]

@@ -1,30 +1,51 @@
 """The base class of both models."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import rich.pretty  # noqa: F401  (scvi's view_anndata_setup uses it without importing it.)
 import scvi
 import torch
-from anndata import AnnData, read_h5ad
-from scvi.data import AnnDataManager
+from mudata import MuData
+from scvi.data import AnnDataManager, AnnDataManagerValidationCheck
 from scvi.model.base import BaseModelClass
 from scvi.module.base import BaseModuleClass
 
+from tissuevi import _constants as keys
 from tissuevi._checks import check_count
-from tissuevi._files import staged, write_h5ad
-from tissuevi._inputs import Tissue, read_tissue
+from tissuevi._files import read_data, staged, write_data
+from tissuevi._inputs import Data, Tissue, read_tissue, spot_table
 
 from ._fields import ExpressionField, LocationField
 from ._storage import decode, read_model, write_model
 from ._training import seeded
 
 MODEL_FILE = "model.pt"
-DATA_FILE = "adata.h5ad"
+DATA_FILES = {"setup_anndata": "adata.h5ad", "setup_mudata": "mdata.h5mu"}
 _DATA_ID = "_scvi_uuid"
+
+_Prepared = TypeVar("_Prepared")
+
+
+def modality_names(mdata: MuData, chosen: Sequence[str] | Mapping[str, str] | None) -> list[str]:
+    """The modalities to use. A mapping is scvi-tools' form, from arguments to modalities."""
+    if not isinstance(mdata, MuData):
+        raise ValueError("setup_mudata takes a MuData. Use setup_anndata for an AnnData.")
+    if not chosen:
+        return sorted(mdata.mod, key=lambda name: name.lower() != keys.RNA)
+    if isinstance(chosen, Mapping):
+        return sorted(dict.fromkeys(chosen.values()), key=lambda name: name.lower() != keys.RNA)
+    return [chosen] if isinstance(chosen, str) else list(dict.fromkeys(chosen))
+
+
+def _for_other_data(setup_args: Mapping[str, Any], data: Data) -> dict[str, Any]:
+    """One new section needs no name, and is its own batch."""
+    columns = spot_table(data).obs.columns
+    absent = [key for key in ("sample_key", "batch_key") if setup_args.get(key) not in columns]
+    return {key: None if key in absent else value for key, value in setup_args.items()}
 
 
 class TissueModel(BaseModelClass):
@@ -35,8 +56,9 @@ class TissueModel(BaseModelClass):
     """
 
     _saved_classes: ClassVar[tuple[type, ...]]
+    _prepared: tuple[tuple | None, Any] = None, None
 
-    def __init__(self, adata: AnnData, seed: int | None) -> None:
+    def __init__(self, adata: Data, seed: int | None) -> None:
         super().__init__(adata)
         if seed is None:
             seed = scvi.settings.seed or 0
@@ -47,8 +69,8 @@ class TissueModel(BaseModelClass):
     def _build_module(self) -> BaseModuleClass: ...
 
     @abstractmethod
-    def _check_compatible(self, adata: AnnData) -> None:
-        """Raise if the fitted model cannot be applied to `adata`."""
+    def _check_compatible(self, tissue: Tissue) -> None:
+        """Raise if the fitted model cannot be applied to `tissue`."""
 
     @abstractmethod
     def _summary(self) -> str: ...
@@ -60,36 +82,51 @@ class TissueModel(BaseModelClass):
             self.module = self._build_module()
 
     @classmethod
-    def _register(cls, adata: AnnData, setup: dict[str, Any]) -> None:
-        if adata.is_view:
-            raise ValueError("adata is a view of another AnnData. Pass adata.copy().")
+    def _register(cls, data: Data, setup: dict[str, Any]) -> None:
         args = setup["setup_args"]
-        cls._read(adata, args)
+        tissue = cls._read(data, args)
+        if data.is_view:
+            raise ValueError("The data is a view of another object. Pass its .copy().")
+        for expression in tissue.modalities:
+            expression.check()
+        names = args.get("modalities") or [None]
+        registry_keys = [scvi.REGISTRY_KEYS.X_KEY, *(f"{name}_X" for name in names[1:])]
+        layers = [expression.layer for expression in tissue.modalities]
         fields = [
-            ExpressionField(args["layer"]),
-            LocationField("coordinates", "obsm", args["spatial_key"]),
-            LocationField("sample", "obs", args["sample_key"]),
-            LocationField("connectivities", "obsp", args.get("connectivity_key")),
+            *map(ExpressionField, registry_keys, layers, names),
+            LocationField.found_in(data, "coordinates", "obsm", args["spatial_key"]),
+            LocationField.found_in(data, "sample", "obs", args["sample_key"]),
+            LocationField.found_in(data, "batch", "obs", args.get("batch_key")),
+            LocationField.found_in(data, "connectivities", "obsp", args.get("connectivity_key")),
         ]
-        manager = AnnDataManager(fields=fields, setup_method_args=setup)
-        manager.register_fields(adata)
+        # Only the modalities in use have to be paired, which reading them has checked.
+        checks = AnnDataManagerValidationCheck(check_fully_paired_mudata=False)
+        manager = AnnDataManager(fields, setup, checks)
+        manager.register_fields(data)
         cls.register_manager(manager)
 
     @classmethod
-    def _read(cls, adata: AnnData, setup_args: Mapping[str, Any]) -> Tissue:
-        return read_tissue(adata, **setup_args)
+    def _read(cls, data: Data, setup_args: Mapping[str, Any]) -> Tissue:
+        return read_tissue(data, **setup_args)
 
-    def _data(self, adata: AnnData | None) -> AnnData:
+    def _data(self, adata: Data | None) -> Data:
         if adata is None and self.adata is None:
             raise ValueError("This model was loaded without data. Pass adata to load() or here.")
         return self.adata if adata is None else adata
 
-    def _tissue(self, adata: AnnData | None = None) -> Tissue:
+    def _tissue(self, adata: Data | None = None) -> Tissue:
         """Read afresh each time: scvi would not notice data that was edited after the setup."""
         data, args = self._data(adata), self.registry_["setup_args"]
-        if data is not self.adata and args["sample_key"] not in data.obs:
-            args = {**args, "sample_key": None}  # One new section needs no name.
-        return self._read(data, args)
+        if data is not self.adata:
+            return self._read(data, _for_other_data(args, data))
+        return self._read(data, self.adata_manager.registry["setup_args"])
+
+    def _cached(self, tissue: Tissue, prepare: Callable[[Tissue], _Prepared]) -> _Prepared:
+        """`prepare(tissue)`, computed again only if the tissue differs from the last one."""
+        if (fingerprint := tissue.fingerprint()) != self._prepared[0]:
+            self._prepared = None, None  # Frees the memory first.
+            self._prepared = fingerprint, prepare(tissue)
+        return self._prepared[1]
 
     def _require_trained(self) -> None:
         self._check_if_trained(warn=False, message="The model is not trained. Call train() first.")
@@ -119,12 +156,13 @@ class TissueModel(BaseModelClass):
         overwrite
             Replace a model that is already there.
         save_anndata
-            Also write the data, as `adata.h5ad`.
+            Also write the data, as `adata.h5ad` or `mdata.h5mu`.
         **anndata_write_kwargs
-            Passed to `AnnData.write_h5ad`.
+            Passed to the data's `write`.
         """
         folder = Path(dir_path)
-        model_file, data_file = (f"{prefix or ''}{name}" for name in (MODEL_FILE, DATA_FILE))
+        names = MODEL_FILE, DATA_FILES[self.registry_["setup_method_name"]]
+        model_file, data_file = (f"{prefix or ''}{name}" for name in names)
         for name in [model_file, data_file] if save_anndata else [model_file]:
             if (folder / name).exists() and not overwrite:
                 raise ValueError(f"{folder / name} exists. Pass overwrite=True or another folder.")
@@ -133,13 +171,13 @@ class TissueModel(BaseModelClass):
         with staged(folder) as scratch:
             write_model(scratch / model_file, self.module.state_dict(), var_names, attributes)
             if save_anndata:
-                write_h5ad(self._data(None), scratch / data_file, **anndata_write_kwargs)
+                write_data(self._data(None), scratch / data_file, **anndata_write_kwargs)
 
     @classmethod
     def load(
         cls,
         dir_path: str | PathLike[str],
-        adata: AnnData | Literal[False] | None = None,
+        adata: Data | Literal[False] | None = None,
         accelerator: str = "auto",
         device: int | str = "auto",
         prefix: str | None = None,
@@ -158,28 +196,33 @@ class TissueModel(BaseModelClass):
         prefix
             The prefix given to `save`.
         """
-        model_path, data_path = (
-            Path(dir_path) / f"{prefix or ''}{name}" for name in (MODEL_FILE, DATA_FILE)
-        )
+        model_path = Path(dir_path) / f"{prefix or ''}{MODEL_FILE}"
         content = read_model(model_path)
         if (saved_class := content["attr_dict"]["registry_"]["model_name"]) != cls.__name__:
             raise ValueError(f"{model_path} holds a {saved_class}. Use {saved_class}.load.")
         attributes = decode(content["attr_dict"], cls._saved_classes)
         registry = attributes.pop("registry_")
+        method = registry["setup_method_name"]
+        data_path = Path(dir_path) / f"{prefix or ''}{DATA_FILES[method]}"
 
         if adata is None and data_path.exists():
-            saved = read_h5ad(data_path)
+            saved = read_data(data_path)
             # The file may be left over from a model that this one overwrote.
             adata = saved if saved.uns.get(_DATA_ID) == registry[_DATA_ID] else None
         data = None if adata is False else adata
         if data is not None:
-            cls.setup_anndata(data, **registry["setup_args"])
+            setup = {key: registry[key] for key in ("model_name", "setup_method_name")}
+            cls._register(
+                data, {**setup, "setup_args": _for_other_data(registry["setup_args"], data)}
+            )
         model = cls.__new__(cls)
         BaseModelClass.__init__(model, data, registry)
         for name, value in attributes.items():
             setattr(model, name, value)
+        # The keys stay those of the training, also if this data lacks some of them.
+        model.registry_ = {**model.registry_, "setup_args": registry["setup_args"]}
         if data is not None:
-            model._check_compatible(data)
+            model._check_compatible(model._tissue())
         model._initialize_module()
         model.module.load_state_dict(content["model_state_dict"])
         model.module.eval()

@@ -1,6 +1,6 @@
 """The stored rule that turns an embedding into domains."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,27 +8,16 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from scipy import sparse
 from torch import Tensor
 
 from tissuevi._checks import check_key
-from tissuevi._sparse import SparseMatrix
+from tissuevi.pp._graph import Smoothing
 
 from ._kmeans import principal_axes
 
 PENALTY = 1e-4
 # Directions with less than this share of the largest spread are not whitened fully.
 WHITENING_FLOOR = 0.02
-
-
-def diffused(embedding: Tensor, diffusion: sparse.csr_array, steps: Sequence[int]) -> list[Tensor]:
-    """The embedding after each of the ascending numbers of smoothing `steps`."""
-    step, views = SparseMatrix.from_scipy(diffusion), []
-    for n_more in np.diff(steps, prepend=0):
-        for _ in range(n_more):
-            embedding = step @ embedding
-        views.append(embedding)
-    return views
 
 
 def logistic_regression(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +29,7 @@ def logistic_regression(features: Tensor, labels: Tensor) -> tuple[Tensor, Tenso
     # Small domains weigh more per spot, or the penalty would erase them.
     emphasis = (sizes.float().mean() / sizes).sqrt().clamp(min=1)[labels] / len(labels)
     targets = F.one_hot(labels).T * emphasis
-    weights = torch.zeros(len(sizes), len(design))
+    weights = design.new_zeros(len(sizes), len(design))
     optimizer = torch.optim.LBFGS([weights], max_iter=60, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
@@ -65,28 +54,33 @@ class DomainClassifier:
     intercepts: np.ndarray
     names: list[str]
 
-    def _class_probabilities(
-        self, embedding: np.ndarray, diffusion: sparse.csr_array
-    ) -> np.ndarray:
-        features = torch.cat(diffused(torch.tensor(embedding), diffusion, self.steps), dim=1)
-        logits = features.double() @ torch.tensor(self.slopes) + torch.tensor(self.intercepts)
-        return logits.softmax(dim=1).numpy()
+    def logits(self, embedding: Tensor, smoothing: Smoothing) -> np.ndarray:
+        """Spots × classes."""
+        per_scale = torch.tensor(self.slopes).to(embedding).split(embedding.shape[1])
+        logits = embedding.new_zeros(len(embedding), len(self.names))
+        # Horner's rule: the few classes are diffused instead of the wider embedding.
+        for slopes, n_steps in zip(per_scale[::-1], np.diff([0, *self.steps])[::-1], strict=True):
+            logits = smoothing(logits.addmm_(embedding, slopes), n_steps)
+        return logits.cpu().numpy() + self.intercepts
 
-    def classify(
-        self, embedding: np.ndarray, diffusion: sparse.csr_array
-    ) -> tuple[pd.Categorical, np.ndarray]:
-        """Each spot's domain, and its probability for each of that result's categories."""
-        probabilities = self._class_probabilities(embedding, diffusion)
+    def probabilities(self, logits: np.ndarray) -> pd.DataFrame:
+        """Spots × domains."""
         domain_of, domains = pd.factorize(pd.Index(self.names))
-        labels = pd.Categorical.from_codes(domain_of[probabilities.argmax(axis=1)], domains)
-        return labels, probabilities @ np.eye(len(domains))[domain_of]
+        by_class = torch.tensor(logits).softmax(dim=1).numpy()
+        return pd.DataFrame(by_class @ np.eye(len(domains))[domain_of], columns=domains)
 
-    def numbered_by_size(self, embedding: np.ndarray, diffusion: sparse.csr_array) -> Self:
-        """With the classes that win any spot named 0, 1, … from the largest down."""
-        sizes = np.bincount(self._class_probabilities(embedding, diffusion).argmax(axis=1))
+    def labels(self, logits: np.ndarray) -> pd.Categorical:
+        """Each spot's domain: that of its most likely class, so merging moves no boundary."""
+        domain_of, domains = pd.factorize(pd.Index(self.names))
+        return pd.Categorical.from_codes(domain_of[logits.argmax(axis=1)], domains)
+
+    def numbered_by_size(self, logits: np.ndarray) -> tuple[Self, pd.Categorical]:
+        """With the classes that win any spot named 0, 1, … from the largest down, and labels."""
+        sizes = np.bincount(logits.argmax(axis=1))
         order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
         names = [str(number) for number in range(len(order))]
-        return type(self)(self.steps, self.slopes[:, order], self.intercepts[order], names)
+        numbered = type(self)(self.steps, self.slopes[:, order], self.intercepts[order], names)
+        return numbered, numbered.labels(logits[:, order])
 
     def renamed(self, names: Mapping[str, str]) -> Self:
         """With domains renamed; those that get the same name merge."""

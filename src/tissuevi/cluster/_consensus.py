@@ -84,8 +84,9 @@ def consensus_labels(
     # Linkage on groups of like-voted spots stands in for linkage on all pairs of spots.
     groups = kmeans(votes, min(max(MIN_GROUPS, 3 * n_clusters), len(votes)), 4, rng)
     centres, sizes = group_means(votes, groups)
-    merged = _average_linkage((centres @ centres.T).double().numpy(), sizes.numpy(), n_clusters)
-    labels = torch.tensor(merged)[groups]
+    similarity = (centres @ centres.T).cpu().double().numpy()
+    merged = _average_linkage(similarity, sizes.cpu().numpy(), n_clusters)
+    labels = torch.tensor(merged).to(groups)[groups]
     # Spots leave their group for the domain that they most often share a cluster with. That
     # undoes most of the luck in the grouping.
     moved = (votes @ group_means(votes, labels)[0].T).argmax(dim=1)

@@ -7,18 +7,17 @@ from typing import Literal, get_args
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
 from torch import Generator, Tensor
 
 from tissuevi._checks import check_choice, check_count
 from tissuevi._sparse import SparseMatrix
-from tissuevi.pp._graph import diffusion, neighbor_mean
+from tissuevi.pp._graph import Smoothing, among, neighbor_mean
 
-from ._classifier import DomainClassifier, diffused, logistic_regression
+from ._classifier import DomainClassifier, logistic_regression
 from ._consensus import consensus_labels
 from ._kmeans import principal_axes
-from ._leiden import leiden_labels
-from ._mclust import mclust_responsibilities
+from ._leiden import import_igraph, leiden_labels
+from ._mclust import import_r, mclust_responsibilities
 from ._mixture import discriminant, fit_mixture, ward_start
 from ._stability import choose_count, stability_curve
 
@@ -40,47 +39,64 @@ def check_request(n_domains: int | None, method: str, n_spots: int) -> None:
         raise ValueError(
             f"n_domains={n_domains} is too many for {n_spots} spots. Ask for at most {limit}."
         )
+    if method == "mclust":
+        import_r()
+    elif method == "leiden":
+        import_igraph()
 
 
 @dataclass
 class DomainSearch:
     """An embedding to be clustered.
 
-    `graph` links the spots symmetrically, clusters are fitted on the spots in `sample`, and
-    `smoothing` is the number of diffusion steps around which the consensus looks.
+    Clusters are fitted on the spots in `sample`, and `n_steps` is the number of `smoothing` steps
+    around which the consensus looks.
     """
 
-    embedding: np.ndarray
-    graph: sparse.csr_array
+    embedding: Tensor
+    smoothing: Smoothing
     sample: np.ndarray
-    smoothing: int
+    n_steps: int
     seed: int
 
     def _rng(self) -> Generator:
         return Generator().manual_seed(self.seed)
 
-    def _views(self, steps: list[int]) -> list[Tensor]:
-        views = diffused(torch.tensor(self.embedding), diffusion(self.graph), steps)
-        return [view[self.sample] for view in views]
-
     @cached_property
     def _scales(self) -> list[int]:
-        return [round(factor * self.smoothing) for factor in (0.5, 1, 2)]
+        return [round(factor * self.n_steps) for factor in (0.5, 1, 2)]
+
+    @cached_property
+    def _diffused(self) -> dict[int, Tensor]:
+        """The sample after each number of steps that the consensus or its classifier uses."""
+        # The wider scales let a linear rule mimic the pull of the neighbours' labels.
+        steps = sorted({*self._scales, self.n_steps + 1, 3 * self.n_steps + 3})
+        embedding, views = self.embedding, {}
+        for n_steps, n_more in zip(steps, np.diff(steps, prepend=0), strict=True):
+            embedding = self.smoothing(embedding, n_more)
+            views[n_steps] = embedding[self.sample]
+        return views
+
+    @cached_property
+    def _views(self) -> list[Tensor]:
+        return [self._diffused[n_steps] for n_steps in self._scales]
 
     @cached_property
     def _neighbors(self) -> SparseMatrix:
-        return SparseMatrix.from_scipy(neighbor_mean(self.graph[self.sample][:, self.sample]))
+        neighbors = neighbor_mean(among(self.smoothing.graph, self.sample))
+        return SparseMatrix.from_scipy(neighbors).to(self.embedding.device)
 
     def fit_stable_count(
         self, method: Method, at_least: int
     ) -> tuple[DomainClassifier, pd.DataFrame]:
         """Choose the number of domains too. The table has each count's stability."""
         counts = [count for count in CANDIDATE_COUNTS if count <= len(self.sample) // 2]
-        curve = stability_curve(self._views(self._scales), counts, self._neighbors, self._rng())
+        curve = stability_curve(self._views, counts, self._neighbors, self._rng())
         count = choose_count(curve.loc[min(at_least, counts[-1]) :])
         fitted = self.fit(count, method)
         # A cluster of outliers is stable too, but it is no domain.
-        sizes = fitted.classify(self.embedding, diffusion(self.graph))[0].value_counts()
+        _, labels = fitted.numbered_by_size(fitted.logits(self.embedding, self.smoothing))
+        sizes = labels.value_counts()
         if (n_large := max(int((sizes >= MIN_DOMAIN_SHARE * sizes.mean()).sum()), 2)) < count:
             count, fitted = n_large, self.fit(n_large, method)
         return fitted, curve.to_frame().assign(chosen=curve.index == count)
@@ -88,30 +104,27 @@ class DomainSearch:
     def fit(self, n_domains: int, method: Method) -> DomainClassifier:
         """Cluster the spots, and return the classifier that reproduces the clusters."""
         if method == "consensus":
-            views = self._views(self._scales)
-            labels = consensus_labels(views, n_domains, self._neighbors, self._rng())
-            # The wider scale lets a linear rule mimic the pull of the neighbours' labels.
-            steps = sorted({*self._scales, self.smoothing + 1, 3 * self.smoothing + 3})
-            slopes, intercepts = logistic_regression(torch.cat(self._views(steps), 1), labels)
+            labels = consensus_labels(self._views, n_domains, self._neighbors, self._rng())
+            steps, features = list(self._diffused), torch.cat(list(self._diffused.values()), dim=1)
+            rule = logistic_regression(features, labels)
         else:
-            steps = [0]
-            slopes, intercepts = self._fit_without_coordinates(n_domains, method)
-        fitted = DomainClassifier(steps, slopes.double().numpy(), intercepts.double().numpy(), [])
-        return fitted.numbered_by_size(self.embedding, diffusion(self.graph))
+            steps, rule = [0], self._fit_without_coordinates(n_domains, method)
+        slopes, intercepts = (part.cpu().double().numpy() for part in rule)
+        return DomainClassifier(steps, slopes, intercepts, list(map(str, range(len(intercepts)))))
 
     def _fit_without_coordinates(self, n_domains: int, method: Method) -> tuple[Tensor, Tensor]:
-        points = torch.tensor(self.embedding[self.sample]).double()
+        points = self.embedding[self.sample].double()
         # With too few spots for the dimensions, the shared covariance would be singular.
         n_components = min(N_COMPONENTS, max((len(points) - n_domains) // 2, 1))
         mean, axes, spread = principal_axes(points, n_components)
         scores = (points - mean) @ axes
         if method == "leiden":
-            labels = leiden_labels(scores.numpy(), n_domains, self.seed)
-            return logistic_regression(points.float(), torch.tensor(labels))
+            labels = leiden_labels(scores.cpu().numpy(), n_domains, self.seed)
+            return logistic_regression(points.float(), torch.tensor(labels).to(points.device))
         if method == "mclust":
             memberships = torch.tensor(
-                mclust_responsibilities(scores.numpy(), n_domains, self.seed)
-            )
+                mclust_responsibilities(scores.cpu().numpy(), n_domains, self.seed)
+            ).to(points)
         else:
             # Half whitened, as mclust prepares the data for its own tree.
             start = ward_start(scores / spread.sqrt(), n_domains, self._rng())

@@ -1,6 +1,7 @@
 """Leiden communities, with the resolution searched to reach a given number."""
 
 import random
+from types import ModuleType
 
 import numpy as np
 from sklearn.neighbors import kneighbors_graph
@@ -10,15 +11,20 @@ RESOLUTION_RANGE = (1e-4, 1e2)
 N_TRIALS = 40
 
 
-def leiden_labels(points: np.ndarray, n_clusters: int, seed: int) -> np.ndarray:
-    """Exactly `n_clusters` communities of the nearest-neighbour graph of `points`."""
+def import_igraph() -> ModuleType:
+    """igraph, or an error that says how to install it."""
     try:
         import igraph
     except ImportError as error:
         raise ImportError(
             "method='leiden' needs igraph: pip install '.[leiden]' in the tissuevi folder."
         ) from error
+    return igraph
 
+
+def leiden_labels(points: np.ndarray, n_clusters: int, seed: int) -> np.ndarray:
+    """Exactly `n_clusters` communities of the nearest-neighbour graph of `points`."""
+    igraph = import_igraph()
     nearest = kneighbors_graph(points, min(N_NEIGHBORS, len(points) - 1))
     graph = igraph.Graph(len(points), np.column_stack(nearest.nonzero())).simplify()
     low, high = RESOLUTION_RANGE

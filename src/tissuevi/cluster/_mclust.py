@@ -16,11 +16,10 @@ function(x, n_clusters, seed) {
 """
 
 
-def mclust_responsibilities(points: np.ndarray, n_clusters: int, seed: int) -> np.ndarray:
-    """The spots × clusters membership probabilities of mclust's EEE model."""
+def import_r() -> None:
+    """Start R, or raise an error that says how to install what is missing."""
     try:
-        from rpy2 import robjects
-        from rpy2.robjects import numpy2ri, packages
+        from rpy2.robjects import packages
     # Without a working R, rpy2 fails at import with errors of several unrelated types.
     except Exception as error:
         raise ImportError(
@@ -29,6 +28,12 @@ def mclust_responsibilities(points: np.ndarray, n_clusters: int, seed: int) -> n
         ) from error
     if not packages.isinstalled("mclust"):
         raise ImportError("R lacks the mclust package. Run install.packages('mclust') in R.")
+
+
+def mclust_responsibilities(points: np.ndarray, n_clusters: int, seed: int) -> np.ndarray:
+    """The spots × clusters membership probabilities of mclust's EEE model."""
+    from rpy2 import robjects
+    from rpy2.robjects import numpy2ri
 
     with (robjects.default_converter + numpy2ri.converter).context():
         fitted = np.array(robjects.r(_FIT)(points.astype(np.float64), n_clusters, seed % 2**31))

@@ -35,9 +35,9 @@ def maximize(points: Tensor, memberships: Tensor, ridge: float) -> Mixtures:
     sizes = memberships.sum(dim=0).T.clamp(min=1e-6)
     sums = (points.T @ memberships.reshape(n_spots, -1)).view(-1, n_clusters, n_mixtures)
     means, shares = sums.permute(2, 0, 1) / sizes[:, None], sizes / n_spots
-    total = (1 + ridge) * torch.eye(points.shape[1]).to(points)
+    total = (1 + ridge) * torch.eye(points.shape[1], dtype=points.dtype, device=points.device)
     covariance = total - (means * shares[:, None]) @ means.mT
-    slopes = torch.linalg.solve(covariance, means)
+    slopes = torch.linalg.solve_ex(covariance, means).result  # `solve` waits for a GPU.
     return Mixtures(slopes, -(slopes * means).sum(dim=1) / 2, shares, covariance)
 
 
@@ -72,6 +72,8 @@ def fit_mixture(points: Tensor, memberships: Tensor, spread: Tensor) -> tuple[Te
 def ward_start(points: Tensor, n_clusters: int, rng: Generator) -> Tensor:
     """One-hot memberships from Ward's tree on a sample; other spots join the nearest cluster."""
     sample = points[torch.randperm(len(points), generator=rng)[:MAX_TREE_SPOTS]]
-    tree_labels = torch.tensor(cut_tree(ward(sample.numpy()), n_clusters)[:, 0])
+    tree_labels = torch.tensor(cut_tree(ward(sample.cpu().numpy()), n_clusters)[:, 0]).to(
+        points.device
+    )
     centres, _ = group_means(sample, tree_labels)
     return F.one_hot(torch.cdist(points, centres).argmin(dim=1), n_clusters).to(points)

@@ -24,7 +24,7 @@ def mean_agreement(labels: Tensor, n_clusters: int) -> float:
     own = together.diagonal()
     chance = own[:, None] * own / (n_spots * (n_spots - 1))
     index = (together - chance) / ((own[:, None] + own) / 2 - chance).clamp(min=1e-9)
-    return float(index[~torch.eye(n_runs, dtype=torch.bool)].mean())
+    return float(index[~torch.eye(n_runs, dtype=torch.bool, device=index.device)].mean())
 
 
 def stability_curve(

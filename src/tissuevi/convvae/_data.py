@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from lightning import LightningDataModule
 from scipy import sparse
 from torch import Tensor
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from tissuevi._checks import check_count
+from tissuevi.base import TissueDataModule
 
 # Limits on pixels × genes in one batch, which bound memory on large grids.
 MAX_BATCH_ENTRIES = 2_000_000
@@ -43,7 +43,7 @@ def split_counts(
     return counts - held_out, held_out
 
 
-class GeneDataModule(LightningDataModule):
+class GeneDataModule(TissueDataModule):
     """Training and validation genes. `train_idx` and `val_idx` index genes, not spots."""
 
     def __init__(
@@ -68,23 +68,23 @@ class GeneDataModule(LightningDataModule):
         return int(np.clip(round(max_steps / steps_per_epoch), 1, max_epochs))
 
     def _loader(self, genes: np.ndarray, shuffle: bool) -> DataLoader:
-        return DataLoader(
-            genes.tolist(),
-            self.batch_size,
-            shuffle,
-            collate_fn=lambda batch: images(self.counts, batch),
-        )
+        def collate(batch: list[int]) -> tuple[Tensor, Tensor]:
+            counts = self.counts[batch]
+            log_factorials = torch.tensor(counts.data[counts.data > 1] + 1).lgamma().sum()
+            return images(counts, slice(None)), log_factorials
+
+        return DataLoader(genes.tolist(), self.batch_size, shuffle, collate_fn=collate)
 
     def train_dataloader(self) -> DataLoader:
-        """The training genes, in a new order each epoch."""
-        return self._loader(self.train_idx, shuffle=True)
+        """The rank's training genes, in a new order each epoch."""
+        return self._loader(self.own_share(self.train_idx), shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
-        """The held-out genes."""
+        """The held-out genes, the same on every rank so that all stop together."""
         return self._loader(self.val_idx, shuffle=False)
 
 
-class SplitCountsDataModule(LightningDataModule):
+class SplitCountsDataModule(TissueDataModule):
     """Pairs of seen and held-out counts, with weights that undo a bias to abundant genes."""
 
     STEPS_PER_EPOCH = 25
@@ -102,12 +102,12 @@ class SplitCountsDataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader:
         """Genes drawn by the square root of their total, since rare ones teach little."""
         odds = np.sqrt(self.seen.sum(axis=1))
+        own = self.own_share(np.flatnonzero(odds))
         batch_size = int(np.clip(DENOISER_BATCH_ENTRIES // self.seen.shape[1], 2, 128))
-        sampler = WeightedRandomSampler(odds.tolist(), self.STEPS_PER_EPOCH * batch_size)
+        sampler = WeightedRandomSampler(odds[own].tolist(), self.STEPS_PER_EPOCH * batch_size)
 
         def collate(genes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
             weights = torch.tensor(odds.mean() / odds[genes])
             return images(self.seen, genes), images(self.held_out, genes), weights
 
-        genes = range(len(odds))
-        return DataLoader(genes, batch_size, sampler=sampler, collate_fn=collate)  # type: ignore[arg-type]
+        return DataLoader(own.tolist(), batch_size, sampler=sampler, collate_fn=collate)

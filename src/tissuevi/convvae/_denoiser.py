@@ -14,7 +14,7 @@ from tissuevi.pp._graph import neighbor_mean
 
 from ._lattice import Lattice
 from ._layers import ChannelMix, PixelMap
-from ._networks import OffsetNetwork, positive_fold, relative_to_mean
+from ._networks import OffsetNetwork, positive_fold
 
 N_RINGS = 3
 N_HIDDEN = 16
@@ -89,10 +89,10 @@ class Denoiser(nn.Module):
 
     def forward(self, counts: Tensor, network: OffsetNetwork) -> Tensor:
         """Fold changes over each gene's mean, pixels × genes."""
-        shares, totals = network.shares, counts.sum(dim=0).clamp(min=1e-3)
+        sections = network.sections
         deviation = network.deviation(network.encode(counts).mean, self._patterns(network))
-        fold = relative_to_mean(positive_fold(deviation), shares)
-        flat = shares[:, None] * totals
+        fold = sections.relative(positive_fold(deviation))
+        flat = sections.shares[:, None] * sections.totals(counts)
 
         with torch.no_grad():
             mean = flat * fold
@@ -106,6 +106,7 @@ class Denoiser(nn.Module):
                 prior = 0.5 / 3**ring
                 local_folds.append(((observed + prior) / (expected + prior)).log_())
                 features += [local_folds[-1], _surprise(observed, expected), expected.log1p()]
+            shares = sections.shares / len(sections.lengths)
             summary = _gene_summary(counts, mean, nearby[0][0] - nearby[0][1], fold, shares)
 
         hidden = self.first(torch.stack(features)) + self.per_gene(summary).T[:, None]
@@ -114,7 +115,7 @@ class Denoiser(nn.Module):
         for pull, local_fold in zip(pulls, local_folds, strict=True):
             log_fold = log_fold + (0.2 + pull) * local_fold
         fold, shape = log_fold.clamp(-12, 12).exp(), (2 + 2 * log_shape).clamp(-6, 12).exp()
-        return relative_to_mean(fold * (shape + counts) / (shape + flat * fold), shares)
+        return sections.relative(fold * (shape + counts) / (shape + flat * fold))
 
 
 def _surprise(observed: Tensor, expected: Tensor) -> Tensor:

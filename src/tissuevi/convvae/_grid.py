@@ -8,15 +8,16 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from tissuevi._checks import check_choice
-from tissuevi._inputs import Tissue
+from tissuevi._inputs import Expression, Tissue, bin_positions, members
 
 from ._lattice import Lattice
 
 GridKind = Literal["auto", "hex", "square", "bins"]
 
-# Arrays with more spots than this are binned, to at most about `MAX_AUTOMATIC_BINS` bins.
 MAX_PIXELS = 512 * 512
-MAX_AUTOMATIC_BINS = 256 * 256
+# Time grows with pixels × genes, so an automatic grid is coarser where there are many genes.
+MAX_AUTOMATIC_ENTRIES = 300_000_000
+MIN_AUTOMATIC_BINS, MAX_AUTOMATIC_BINS = 128 * 128, 256 * 256
 CELLS_PER_BIN = 4
 # How far from its lattice point a spot may lie, in lattice steps.
 _MAX_JITTER = 0.35
@@ -29,13 +30,9 @@ class Grid:
     lattice: Lattice
     pixel_of_spot: np.ndarray
 
-    def pool(self, values: sparse.csr_array) -> sparse.csr_array:
+    def pool(self, expression: Expression) -> sparse.csr_array:
         """Sum spots × genes into genes × pixels."""
-        n_spots = len(self.pixel_of_spot)
-        membership = sparse.csr_array(
-            (np.ones(n_spots, np.float32), (self.pixel_of_spot, np.arange(n_spots)))
-        )
-        return (membership @ values).T.tocsr()
+        return expression.summed(self.pixel_of_spot).T.tocsr()
 
 
 def _from_array_indices(indices: np.ndarray) -> tuple[str, np.ndarray]:
@@ -82,16 +79,6 @@ def _array_positions(tissue: Tissue, spots: np.ndarray, kind: str) -> np.ndarray
     return _fit_lattice(tissue.coordinates[spots], kind) if len(spots) > 1 else None
 
 
-def _bin_positions(points: np.ndarray, bin_size: float | None, per_bin: float) -> np.ndarray:
-    if bin_size is None:
-        n_near = min(12, len(points) - 1)
-        radius = KDTree(points).query(points[:: max(1, len(points) // 5000)], [n_near + 1])[0]
-        area_per_cell = np.pi * np.median(radius) ** 2 / max(n_near, 1)
-        bin_size = np.sqrt(per_bin * area_per_cell) or np.ptp(points) / 50 or 1.0
-    # The nudge keeps spots that lie exactly on a bin's edge in one bin, whatever the units.
-    return np.floor((points - points.min(axis=0)) / bin_size + 1e-4).astype(np.int64)[:, ::-1]
-
-
 def check_grid_options(grid: str, bin_size: float | None) -> None:
     """Refuse options that contradict each other."""
     check_choice("grid", grid, get_args(GridKind))
@@ -103,11 +90,11 @@ def make_grid(tissue: Tissue, grid: GridKind, bin_size: float | None) -> Grid:
     """The lattice that all sections lie on or, failing that, square bins."""
     if tissue.coordinates.shape[1] != 2:
         raise ValueError("SpatialConvVAE needs flat sections. Pass two columns of coordinates.")
-    sections = [np.flatnonzero(tissue.samples == sample) for sample in np.unique(tissue.samples)]
-    n_spots = len(tissue.samples)
+    sections, n_spots = members(tissue.sections.codes), tissue.n_spots
+    affordable = max(MAX_AUTOMATIC_ENTRIES // tissue.modalities[0].shape[1], MIN_AUTOMATIC_BINS)
 
     def assemble(kind: str, parts: list[np.ndarray]) -> Grid:
-        positions = np.column_stack([tissue.samples, np.empty((n_spots, 2), np.int64)])
+        positions = np.column_stack([tissue.sections.codes, np.empty((n_spots, 2), np.int64)])
         for spots, part in zip(sections, parts, strict=True):
             positions[spots, 1:] = part - part.min(axis=0)
         lattice, pixel_of_spot = Lattice.occupied_by(kind, positions)
@@ -123,7 +110,8 @@ def make_grid(tissue: Tissue, grid: GridKind, bin_size: float | None) -> Grid:
             )
         return Grid(lattice, pixel_of_spot)
 
-    may_be_array = grid == "auto" and bin_size is None and n_spots <= MAX_PIXELS
+    is_small = n_spots <= MAX_PIXELS and max(map(len, sections)) <= affordable
+    may_be_array = grid == "auto" and bin_size is None and is_small
     for kind in ("hex", "square"):
         if may_be_array or grid == kind:
             found = [_array_positions(tissue, spots, kind) for spots in sections]
@@ -132,6 +120,6 @@ def make_grid(tissue: Tissue, grid: GridKind, bin_size: float | None) -> Grid:
                 return assemble(kind, parts)
         if grid == kind:
             raise ValueError(f"The spots do not lie on a {kind} grid. Use grid='auto' or 'bins'.")
-    per_bin = max(CELLS_PER_BIN, n_spots / MAX_AUTOMATIC_BINS)
-    bins = [_bin_positions(tissue.coordinates[spots], bin_size, per_bin) for spots in sections]
-    return assemble("square", bins)
+    per_bin = max(CELLS_PER_BIN, n_spots / min(affordable, MAX_AUTOMATIC_BINS))
+    bins = [bin_positions(tissue.coordinates[spots], per_bin, bin_size) for spots in sections]
+    return assemble("square", [part[:, ::-1] for part in bins])

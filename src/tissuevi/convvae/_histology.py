@@ -1,38 +1,17 @@
 """Cut the H&E image into one small patch per pixel of the grid."""
 
-from typing import Any
-
 import numpy as np
 from anndata import AnnData
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_key, preview
-from tissuevi._inputs import Tissue
+from tissuevi._inputs import Tissue, members, read_image
 
 from ._grid import Grid
 
 PATCH_SIDE = 7
 # More spots than this on bare glass, and the image is not the one these coordinates belong to.
 MAX_SHARE_ON_GLASS = 0.1
-
-
-def _library(adata: AnnData, section: object, image_key: str) -> dict[str, Any]:
-    libraries = adata.uns.get(keys.SPATIAL, {})
-    where = f"adata.uns[{keys.SPATIAL!r}]"
-    if not libraries:
-        raise KeyError(f"image_key={image_key!r} needs images in {where}, and there are none.")
-    if section is not None:
-        check_key("section", str(section), libraries, where)
-    elif len(libraries) > 1:
-        raise ValueError(
-            f"{where} has images of {preview(libraries)}. Name the obs column that says which "
-            "belongs to these spots with sample_key=."
-        )
-    library = libraries[next(iter(libraries)) if section is None else str(section)]
-    check_key("image_key", image_key, library.get("images", {}), f"the images in {where}")
-    return library
 
 
 def _check_registration(image: np.ndarray, centres: np.ndarray, image_key: str) -> None:
@@ -60,25 +39,20 @@ def _check_registration(image: np.ndarray, centres: np.ndarray, image_key: str) 
         )
 
 
-def image_patches(
-    adata: AnnData, tissue: Tissue, grid: Grid, image_key: str, sample_key: str | None
-) -> np.ndarray:
+def image_patches(adata: AnnData, tissue: Tissue, grid: Grid, image_key: str) -> np.ndarray:
     """Pixels × 3 × 7 × 7: the standardised image within each pixel of the grid."""
     n_spots = np.bincount(grid.pixel_of_spot)
     sums = [np.bincount(grid.pixel_of_spot, axis) for axis in tissue.coordinates.T[::-1]]
     positions = np.column_stack(sums) / n_spots[:, None]
     patches = np.empty((len(n_spots), 3, PATCH_SIDE, PATCH_SIDE), np.float32)
 
-    for sample in np.unique(tissue.samples):
-        section = sample_key and adata.obs[sample_key].iloc[np.argmax(tissue.samples == sample)]
-        library = _library(adata, section, image_key)
-        scale_key = keys.IMAGE_SCALE.format(image_key)
-        check_key("the scale factor", scale_key, library.get("scalefactors", {}), "scalefactors")
-        image = np.asarray(library["images"][image_key], dtype=np.float32)
+    for sample, spots in enumerate(members(tissue.sections.codes)):
+        image, scale = read_image(adata, spots, tissue.sections.names[sample], image_key)
+        image = image.astype(np.float32)
         if image.ndim != 3 or image.shape[2] not in (3, 4):
             raise ValueError(f"The image {image_key!r} has shape {image.shape}; it must be RGB.")
         pixels = grid.lattice.positions[:, 0] == sample
-        centres = positions[pixels] * library["scalefactors"][scale_key]
+        centres = positions[pixels] * scale
         _check_registration(image[..., :3], centres, image_key)
 
         step = np.median(KDTree(centres).query(centres, [2])[0]) / PATCH_SIDE

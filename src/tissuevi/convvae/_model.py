@@ -7,13 +7,15 @@ import numpy as np
 import pandas as pd
 import torch
 from anndata import AnnData
+from mudata import MuData
 from scipy import sparse, stats
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_count, positions_of
-from tissuevi._inputs import Tissue, gene_identifiers, read_tissue
+from tissuevi._inputs import Data, Tissue, gene_identifiers, modalities_of, read_tissue, spot_table
 from tissuevi._tables import empty_table, library_sizes
-from tissuevi.base import TissueModel, run_training, seeded
+from tissuevi.base import TissueModel, modality_names, run_training, seeded
+from tissuevi.pp._shared_genes import shared_genes
 
 from . import _patterns as patterns
 from ._data import (
@@ -35,6 +37,9 @@ from ._spots import Spots
 from ._start import start_from_components
 from ._training_plan import DenoiserTrainingPlan, SpatialConvVAETrainingPlan
 
+# The trainer's arguments that hold for both stages.
+_HARDWARE = ("num_nodes", "strategy", "plugins", "enable_progress_bar")
+
 
 class SpatialConvVAE(TissueModel):
     """Embeds genes, each seen as an image of counts, to find patterns and modules and to denoise.
@@ -45,7 +50,7 @@ class SpatialConvVAE(TissueModel):
     Parameters
     ----------
     adata
-        Data registered with `setup_anndata`.
+        Data registered with `setup_anndata` or `setup_mudata`.
     preset
         `"default"`, or `"paper"` for the notebook's network.
     seed
@@ -70,7 +75,7 @@ class SpatialConvVAE(TissueModel):
 
     def __init__(
         self,
-        adata: AnnData,
+        adata: Data,
         preset: Literal["default", "paper"] = "default",
         seed: int | None = None,
         *,
@@ -84,9 +89,10 @@ class SpatialConvVAE(TissueModel):
         setup, tissue = self.registry_["setup_args"], self._tissue()
         grid = make_grid(tissue, setup["grid"], setup["bin_size"])
 
-        sizes = tissue.values.sum(axis=1, dtype=np.float64)
+        counts = self._cached(tissue, lambda tissue: grid.pool(tissue.modalities[0]))
+        sizes = tissue.modalities[0].totals
         if self.recipe_.gene_likelihood == "bernoulli":
-            if grid.pool(tissue.values).max() > 1:
+            if counts.max() > 1:
                 raise ValueError(
                     "gene_likelihood='bernoulli' needs zeros and ones, with one spot per pixel."
                 )
@@ -97,7 +103,7 @@ class SpatialConvVAE(TissueModel):
         if (image_key := setup["image_key"]) is not None:
             if not self.recipe_.denoiser_steps:
                 raise ValueError("image_key needs preset='default' and a count likelihood.")
-            self.patches_ = image_patches(adata, tissue, grid, image_key, setup["sample_key"])
+            self.patches_ = image_patches(spot_table(adata), tissue, grid, image_key)
         self.modules_: dict[str, list[str]] | None = None
         self._initialize_module()
 
@@ -108,7 +114,6 @@ class SpatialConvVAE(TissueModel):
         layer: str | None = None,
         spatial_key: str = keys.SPATIAL,
         sample_key: str | None = None,
-        *,
         grid: GridKind = "auto",
         bin_size: float | None = None,
         image_key: str | None = None,
@@ -125,7 +130,7 @@ class SpatialConvVAE(TissueModel):
             Two columns of coordinates in `obsm`.
         sample_key
             The `obs` column that names the sections, if there are several. No kernel crosses
-            between them.
+            between them, and a gene's pattern is taken relative to its level in each.
         grid
             `"hex"`, `"square"` or `"bins"`. `"auto"` recognises an array from `obs["array_row"]`
             and `obs["array_col"]` or from the coordinates, and bins anything else.
@@ -137,18 +142,38 @@ class SpatialConvVAE(TissueModel):
         cls._register(adata, cls._get_setup_method_args(**locals()))
 
     @classmethod
-    def _read(cls, adata: AnnData, setup_args: Mapping[str, Any]) -> Tissue:
+    def setup_mudata(
+        cls,
+        mdata: MuData,
+        layer: str | None = None,
+        spatial_key: str = keys.SPATIAL,
+        sample_key: str | None = None,
+        grid: GridKind = "auto",
+        bin_size: float | None = None,
+        image_key: str | None = None,
+        modalities: Sequence[str] | Mapping[str, str] | None = None,
+    ) -> None:
+        """Register one modality of counts: the first of `modalities`, by default `"rna"`.
+
+        Keys are looked up in `mdata` and then in its modalities. The other arguments are those of
+        `setup_anndata`.
+        """
+        modalities = modality_names(mdata, modalities)[:1]
+        cls._register(mdata, cls._get_setup_method_args(**locals()))
+
+    @classmethod
+    def _read(cls, data: Data, setup_args: Mapping[str, Any]) -> Tissue:
         check_grid_options(setup_args["grid"], setup_args["bin_size"])
         slots = {name: setup_args[name] for name in ("layer", "spatial_key", "sample_key")}
-        return read_tissue(adata, **slots)
+        return read_tissue(data, **slots, modalities=setup_args.get("modalities"))
 
     def _build_module(self) -> SpatialConvVAEModule:
         patches = None if self.patches_ is None else torch.tensor(self.patches_)
         sizes = torch.tensor(self.spots_.pixel_sizes).float()
         return SpatialConvVAEModule(self.spots_.grid.lattice, sizes, patches, self.recipe_)
 
-    def _check_compatible(self, adata: AnnData) -> None:
-        self.spots_.matched(adata.obs_names, self._tissue(adata).coordinates)
+    def _check_compatible(self, tissue: Tissue) -> None:
+        self.spots_.matched(tissue.modalities[0].source.obs_names, tissue.coordinates)
 
     def _summary(self) -> str:
         lattice, recipe = self.spots_.grid.lattice, self.recipe_
@@ -157,18 +182,24 @@ class SpatialConvVAE(TissueModel):
             f"{recipe.gene_likelihood} likelihood"
         )
 
-    def _counts(self, adata: AnnData | None) -> tuple[sparse.csr_array, Spots]:
+    def _counts(self, adata: Data | None) -> tuple[sparse.csr_array, Spots]:
         """Genes × pixels, and the model's spots in the order of `adata`."""
         tissue = self._tissue(adata)
         spots = self.spots_.matched(self._data(adata).obs_names, tissue.coordinates)
-        return spots.grid.pool(tissue.values), spots
+        return self._cached(tissue, lambda tissue: spots.grid.pool(tissue.modalities[0])), spots
 
-    def _trained_counts(self, adata: AnnData | None) -> tuple[sparse.csr_array, Spots]:
+    def _var(self, adata: Data | None) -> pd.DataFrame:
+        (modality,) = modalities_of(
+            self._data(adata), self.registry_["setup_args"].get("modalities")
+        ).values()
+        return modality.var
+
+    def _trained_counts(self, adata: Data | None) -> tuple[sparse.csr_array, Spots]:
         self._require_trained()
         return self._counts(adata)
 
-    def _gene_positions(self, adata: AnnData | None, genes: str | Sequence[str]) -> np.ndarray:
-        return positions_of(genes, gene_identifiers(self._data(adata).var), "the data's genes")
+    def _gene_positions(self, adata: Data | None, genes: str | Sequence[str]) -> np.ndarray:
+        return positions_of(genes, gene_identifiers(self._var(adata)), "the data's genes")
 
     def train(
         self,
@@ -196,7 +227,7 @@ class SpatialConvVAE(TissueModel):
             Stop when the held-out genes gain no more, and keep the best weights. On in the
             default preset.
         accelerator, devices
-            As in scvi-tools.
+            As in scvi-tools. Several devices split the genes between them.
         plan_kwargs
             `lr` and `weight_decay` of the autoencoder.
         **trainer_kwargs
@@ -206,7 +237,8 @@ class SpatialConvVAE(TissueModel):
         if not 0 <= validation_size < 1:
             raise ValueError(f"validation_size must be from 0 to below 1, not {validation_size!r}.")
         # In name order, so that nothing depends on the order of the columns.
-        by_name = gene_identifiers(self._data(None).var).argsort()
+        by_name, tissue = gene_identifiers(self._var(None)).argsort(), self._tissue()
+        by_name = by_name[shared_genes(tissue.modalities[0], tissue)[by_name]]
         counts = self._counts(None)[0][by_name]
         if recipe.denoiser_steps:
             counts, held_out = split_counts(counts, HELD_OUT_SHARE, rng)
@@ -225,6 +257,7 @@ class SpatialConvVAE(TissueModel):
             start_from_components(self.module.network, counts[np.sort(data.train_idx)])
         self.modules_ = None
         hardware = {"accelerator": accelerator, "devices": devices}
+        hardware |= {key: trainer_kwargs.pop(key) for key in _HARDWARE if key in trainer_kwargs}
         trainer_kwargs.setdefault("check_val_every_n_epoch", 1 if len(data.val_idx) else None)
         run_training(self, plan, data, max_epochs, **hardware, **trainer_kwargs)
         if recipe.denoiser_steps:
@@ -234,14 +267,13 @@ class SpatialConvVAE(TissueModel):
                 DenoiserTrainingPlan(self.module),
                 pairs,
                 pairs.epochs_for(recipe.denoiser_steps),
-                enable_progress_bar=trainer_kwargs.get("enable_progress_bar", True),
                 **hardware,
             )
         self.train_indices, self.validation_indices = by_name[data.train_idx], by_name[data.val_idx]
 
     def get_latent_representation(
         self,
-        adata: AnnData | None = None,
+        adata: Data | None = None,
         indices: Sequence[int] | np.ndarray | None = None,
         *,
         batch_size: int | None = None,
@@ -264,7 +296,7 @@ class SpatialConvVAE(TissueModel):
     @torch.no_grad()
     def get_normalized_expression(
         self,
-        adata: AnnData | None = None,
+        adata: Data | None = None,
         indices: Sequence[int] | np.ndarray | None = None,
         *,
         gene_list: Sequence[str] | None = None,
@@ -288,7 +320,7 @@ class SpatialConvVAE(TissueModel):
             probabilities with the Bernoulli likelihood.
         """
         counts, spots = self._trained_counts(adata)
-        genes = self._data(adata).var_names
+        genes = self._var(adata).index
         if gene_list is not None:
             positions = self._gene_positions(adata, gene_list)
             counts, genes = counts[positions], genes[positions]
@@ -306,7 +338,7 @@ class SpatialConvVAE(TissueModel):
         pvalues = spatial_pvalues(counts, self.spots_.pixel_sizes, self.spots_.grid.lattice)
         return pvalues, stats.false_discovery_control(pvalues)
 
-    def get_spatial_genes(self, adata: AnnData | None = None) -> pd.DataFrame:
+    def get_spatial_genes(self, adata: Data | None = None) -> pd.DataFrame:
         """Score and test each gene for a spatial pattern.
 
         Returns
@@ -319,7 +351,7 @@ class SpatialConvVAE(TissueModel):
         scores = patterns.spatial_scores(self.module, counts, spots.grid.lattice)
         pvalues, qvalues = self._significance(counts)
         columns = {"score": scores, "pval": pvalues, "qval": qvalues}
-        return pd.DataFrame(columns, index=self._data(adata).var_names)
+        return pd.DataFrame(columns, index=self._var(adata).index)
 
     def find_modules(
         self, n_modules: int | None = None, *, gene_list: Sequence[str] | None = None
@@ -340,7 +372,7 @@ class SpatialConvVAE(TissueModel):
         if n_modules is not None:
             check_count("n_modules", n_modules)
         counts, spots = self._trained_counts(None)
-        genes = gene_identifiers(self._data(None).var)
+        genes = gene_identifiers(self._var(None))
         if gene_list is None:
             patterned = np.flatnonzero(self._significance(counts)[1] <= FDR)
         else:
@@ -359,9 +391,9 @@ class SpatialConvVAE(TissueModel):
             str(number): genes[codes == number].tolist() for number in range(codes.max() + 1)
         }
         labels = pd.Categorical.from_codes(codes, pd.Index(self.modules_.keys(), dtype=str))
-        return pd.Series(labels, index=self._data(None).var_names, name=keys.MODULE)
+        return pd.Series(labels, index=self._var(None).index, name=keys.MODULE)
 
-    def get_module_scores(self, adata: AnnData | None = None) -> pd.DataFrame:
+    def get_module_scores(self, adata: Data | None = None) -> pd.DataFrame:
         """Spots × modules: log2 of the denoised fold change, averaged over a module's genes."""
         if self.modules_ is None:
             raise RuntimeError("The model has no modules yet. Call find_modules() first.")
@@ -373,20 +405,20 @@ class SpatialConvVAE(TissueModel):
         return spots.table(np.log2(folds), list(self.modules_))
 
     def get_similar_genes(
-        self, gene: str, n_genes: int = 10, adata: AnnData | None = None
+        self, gene: str, n_genes: int = 10, adata: Data | None = None
     ) -> pd.Series:
         """The genes with a significant pattern most like that of `gene`, with the correlation."""
         check_count("n_genes", n_genes)
         counts, spots = self._trained_counts(adata)
         (query,) = self._gene_positions(adata, gene)
         directions = patterns.directions(self.module, counts, spots.grid.lattice)
-        similarity = pd.Series(directions @ directions[query], self._data(adata).var_names)
+        similarity = pd.Series(directions @ directions[query], self._var(adata).index)
         is_candidate = self._significance(counts)[1] <= FDR
         is_candidate[query] = False
         return similarity[is_candidate].nlargest(n_genes).rename("correlation")
 
     def get_saliency(
-        self, latent_dim: int | None = None, gene: str | None = None, adata: AnnData | None = None
+        self, latent_dim: int | None = None, gene: str | None = None, adata: Data | None = None
     ) -> pd.Series:
         """Per spot: how much the latent moves when a share of a gene's counts is added there.
 

@@ -8,8 +8,9 @@ from ._denoiser import Denoiser
 from ._distributions import Bernoulli, GaussianPrior, NegativeBinomial, Poisson, StudentPrior
 from ._lattice import Lattice
 from ._layers import Pyramid
-from ._networks import OffsetNetwork, PlainNetwork, Posterior, relative_to_mean
+from ._networks import OffsetNetwork, PlainNetwork, Posterior
 from ._presets import Recipe
+from ._sections import Sections
 
 
 class SpatialConvVAEModule(BaseModuleClass):
@@ -27,8 +28,11 @@ class SpatialConvVAEModule(BaseModuleClass):
         self.register_buffer("sizes", sizes[:, None], persistent=False)
         self.register_buffer("shares", sizes / sizes.sum(), persistent=False)
         pyramid = Pyramid(lattice, recipe.max_dense_pixels)
+        self.sections = sections = Sections(lattice, sizes)
         self.network = (
-            OffsetNetwork(pyramid, sizes, recipe) if has_offset else PlainNetwork(pyramid, recipe)
+            OffsetNetwork(pyramid, sections, recipe)
+            if has_offset
+            else PlainNetwork(pyramid, recipe)
         )
         self.prior = StudentPrior() if has_offset else GaussianPrior()
         self.likelihood: nn.Module
@@ -37,6 +41,11 @@ class SpatialConvVAEModule(BaseModuleClass):
         else:
             self.likelihood = Poisson() if recipe.gene_likelihood == "poisson" else Bernoulli()
         self.denoiser = Denoiser(lattice, recipe.n_latent, patches) if has_offset else None
+
+    def train_only(self, *, denoiser: bool) -> None:
+        """Freeze all but the denoiser, or the denoiser alone."""
+        for name, weight in self.named_parameters():
+            weight.requires_grad_(name.startswith("denoiser.") == denoiser)
 
     def inference(self, counts: Tensor) -> Posterior:
         """The posterior over each gene's latent."""
@@ -53,18 +62,20 @@ class SpatialConvVAEModule(BaseModuleClass):
         return self.network.rates(self.denoiser(counts, self.network), counts)
 
     def fold_changes(self, maps: Tensor) -> Tensor:
-        """Maps or rates relative to their mean over the tissue."""
-        return relative_to_mean(maps, self.shares)
+        """Maps or rates relative to their mean in each section; one where that is zero."""
+        return self.sections.relative(maps + 1e-20)
 
-    def loss(self, counts: Tensor) -> dict[str, Tensor]:
-        """The negative ELBO and its two terms, as means over the genes."""
+    def loss(self, counts: Tensor, log_factorials: Tensor) -> dict[str, Tensor]:
+        """The negative ELBO and its two terms, as means over the genes.
+
+        `log_factorials` is the sum of log(count!), which is cheaper to take from sparse counts.
+        """
         mean, scale, hidden = self.inference(counts)
         errors = []
         for _ in range(self.recipe.n_mc_samples):
             maps = self.generative(mean + scale * torch.randn_like(scale))
             expected = self.sizes * self.network.rates(maps, counts)
             errors.append(self.likelihood(counts, expected, hidden).sum())
-        log_factorials = (counts[counts > 1] + 1).lgamma().sum()
         reconstruction = (torch.stack(errors).mean() + log_factorials) / len(mean)
         divergence = self.prior.divergence(mean, scale).mean()
         return {
@@ -73,6 +84,6 @@ class SpatialConvVAEModule(BaseModuleClass):
             "kl_local": divergence,
         }
 
-    def forward(self, counts: Tensor) -> dict[str, Tensor]:
+    def forward(self, counts: Tensor, log_factorials: Tensor) -> dict[str, Tensor]:
         """One training pass; see `loss`."""
-        return self.loss(counts)
+        return self.loss(counts, log_factorials)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ._distributions import PRIOR_DEGREES
 from ._layers import ConvDecoder, ConvEncoder, Pyramid, dense_layers
 from ._presets import Recipe
+from ._sections import Sections
 
 
 class Posterior(NamedTuple):
@@ -20,11 +21,6 @@ class Posterior(NamedTuple):
     mean: Tensor
     scale: Tensor
     hidden: Tensor
-
-
-def relative_to_mean(maps: Tensor, shares: Tensor) -> Tensor:
-    """Scale each map to a mean of one, weighing pixels by their `shares` of all counts."""
-    return maps / (shares @ maps).clamp(min=1e-30)
 
 
 def positive_fold(deviation: Tensor) -> Tensor:
@@ -58,21 +54,18 @@ class PlainNetwork(nn.Module):
 
 
 class OffsetNetwork(nn.Module):
-    """Models each gene's fold change over its own mean, so the latent holds only its pattern.
+    """Models a gene's fold change over its mean in each section, so the latent is its pattern.
 
     Beside the convolutions, which blur, runs a linear path through `loadings` (pixels ×
     n_latent), which keeps what genes share at single pixels. The encoder starts as the exact
     posterior of the linear path, and the convolutions learn corrections to it.
     """
 
-    shares: Tensor
-
-    def __init__(self, pyramid: Pyramid, sizes: Tensor, recipe: Recipe) -> None:
+    def __init__(self, pyramid: Pyramid, sections: Sections, recipe: Recipe) -> None:
         super().__init__()
         n_latent, n_hidden = recipe.n_latent, recipe.widths[-1]
-        self.register_buffer("shares", sizes / sizes.sum(), persistent=False)
-        self.total_size = float(sizes.sum())
-        self.loadings = nn.Parameter(torch.zeros(len(sizes), n_latent))
+        self.sections = sections
+        self.loadings = nn.Parameter(torch.zeros(len(sections.shares), n_latent))
         self.log_spread = nn.Parameter(torch.zeros(n_latent))
         self.encoder = ConvEncoder(pyramid, recipe.channels, recipe.widths)
         self.joint = dense_layers([n_hidden + n_latent + 1, n_hidden])
@@ -84,14 +77,15 @@ class OffsetNetwork(nn.Module):
 
     def encode(self, counts: Tensor) -> Posterior:
         """The posterior over each gene's latent."""
-        totals = counts.sum(dim=0).clamp(min=1e-3)
-        residuals = counts - self.shares[:, None] * totals
-        patterns = self.patterns()
-        precision = totals[:, None] * (self.shares @ patterns.square())
+        sections, patterns = self.sections, self.patterns()
+        shares, by_section = sections.shares[:, None], sections.sums(counts).clamp(min=1e-3)
+        own_totals, totals = sections.spread(by_section), by_section.sum(dim=0)
+        residuals = counts - shares * own_totals
+        precision = by_section.T @ sections.means(patterns.square())
         evidence = residuals.T @ patterns
 
         # Pearson residuals for rare genes, fold changes for abundant ones.
-        expected = (self.shares[:, None] + self.shares.mean()) * totals
+        expected = (shares + 1 / sections.totals(torch.ones_like(shares))) * own_totals
         seen = self.encoder(residuals / (expected + expected.sqrt()))
         z_scores = evidence / (precision + 1e-6).sqrt()
         hidden = self.joint(torch.cat([seen, z_scores.asinh(), totals.log1p()[:, None] / 4], dim=1))
@@ -109,7 +103,7 @@ class OffsetNetwork(nn.Module):
 
     def patterns(self) -> Tensor:
         """Pixels × n_latent: what one unit of each latent adds to the fold change."""
-        return (self.loadings - self.shares @ self.loadings) * self.log_spread.exp()
+        return self.sections.centred(self.loadings) * self.log_spread.exp()
 
     def deviation(self, latent: Tensor, patterns: Tensor) -> Tensor:
         """The linear path through `patterns`, plus the convolutional one."""
@@ -117,8 +111,8 @@ class OffsetNetwork(nn.Module):
 
     def decode(self, latent: Tensor) -> Tensor:
         """Fold changes over each gene's mean."""
-        return relative_to_mean(positive_fold(self.deviation(latent, self.patterns())), self.shares)
+        return self.sections.relative(positive_fold(self.deviation(latent, self.patterns())))
 
     def rates(self, maps: Tensor, counts: Tensor) -> Tensor:
         """Expression per unit of pixel size."""
-        return maps * (counts.sum(dim=0) / self.total_size)
+        return maps * self.sections.spread(self.sections.sums(counts) / self.sections.sizes)

@@ -46,8 +46,7 @@ def spatial_scores(
     """
     around, shares, scores = PixelMap(neighbor_mean(lattice.adjacency())), module.shares, []
     for batch in image_batches(counts, None, module.device):
-        roots = 2 * module.fold_changes(module.denoise(batch)).sqrt()
-        roots -= shares @ roots
+        roots = module.sections.centred(2 * module.fold_changes(module.denoise(batch)).sqrt())
         scores.append((shares @ (roots * around(roots))).clamp(min=0).sqrt() * batch.any(dim=0))
     return torch.cat(scores).cpu().numpy()
 

@@ -9,6 +9,7 @@ import torch
 from scipy import sparse, stats
 from torch import Tensor
 
+from tissuevi._inputs import members
 from tissuevi._sparse import SparseMatrix
 
 from ._data import image_batches
@@ -16,6 +17,7 @@ from ._lattice import Lattice
 
 # The false discovery rate at which a gene counts as having a pattern.
 FDR = 0.05
+MIN_TESTED_PIXELS = 8
 MIN_PIXELS = 50
 MAX_SCALES = 6
 MIN_REFERENCE_GENES = 50
@@ -83,7 +85,7 @@ def _multiscale_pvalues(
     return (np.sort(by_scale, axis=0) * len(by_scale) / ranks).min(axis=0)
 
 
-def spatial_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattice) -> np.ndarray:
+def _section_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattice) -> np.ndarray:
     """Whether each gene's share of a pixel's counts has a pattern.
 
     Where strong genes rise, the share of every other gene falls. So if most genes show no
@@ -98,3 +100,16 @@ def spatial_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattic
         again = _multiscale_pvalues(counts[candidates], reference, lattice)
         pvalues[candidates] = np.maximum(pvalues[candidates], again)
     return pvalues
+
+
+def spatial_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattice) -> np.ndarray:
+    """Test each section alone, since a gene's level may differ between them, and join by Fisher."""
+    by_section = []
+    for pixels in members(lattice.positions[:, 0]):
+        if np.count_nonzero(sizes[pixels]) >= MIN_TESTED_PIXELS:
+            own = counts if len(pixels) == len(lattice) else counts[:, pixels]
+            section = Lattice(lattice.kind, lattice.positions[pixels])
+            by_section.append(_section_pvalues(own, sizes[pixels], section))
+    if len(by_section) < 2:
+        return by_section[0] if by_section else np.ones(counts.shape[0])
+    return stats.combine_pvalues(np.clip(by_section, 1e-300, 1), axis=0).pvalue

@@ -5,6 +5,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from tissuevi._inputs import membership
 from tissuevi._sparse import SparseMatrix, leading_eigenvectors
 
 from ._networks import OffsetNetwork
@@ -17,19 +18,22 @@ SMALL_PIXEL = 0.1
 @torch.no_grad()
 def start_from_components(network: OffsetNetwork, counts: sparse.csr_array) -> None:
     """Set the loadings and their spreads from `counts`, genes × pixels."""
-    shares = network.shares.cpu().numpy()
+    sections = network.sections
+    by_section = membership(sections.of_pixel.cpu().numpy()).T
+    sizes, own_shares = sections.sizes.cpu().numpy()[:, 0], sections.shares.cpu().numpy()
+    shares = own_shares * (by_section @ sizes) / sizes.sum()
+    section_totals = (counts @ by_section).toarray()
     damping = 1 / np.sqrt(shares + SMALL_PIXEL * shares.mean())
     totals = counts.sum(axis=1).clip(min=1)
     # Otherwise each of a few abundant, noisy genes would take a component for itself.
-    dispersion = counts.power(2) @ damping**2 / totals - totals * ((shares * damping) ** 2).sum()
+    expected = section_totals**2 @ (by_section.T @ (own_shares * damping) ** 2)
+    dispersion = (counts.power(2) @ damping**2 - expected) / totals
     dispersion = (dispersion / len(shares)).clip(min=1)
     weights = 1 / np.sqrt((totals + RARE_TOTAL) * np.sqrt(dispersion))
     scaled = sparse.diags_array(weights) @ counts @ sparse.diags_array(damping)
     matrix = SparseMatrix.from_scipy(scaled.astype(np.float32))
-    flat, level = (
-        torch.tensor(shares * damping)[:, None],
-        torch.tensor(weights * totals).float()[:, None],
-    )
+    flat = torch.tensor(by_section.toarray() * (own_shares * damping)[:, None]).float()
+    level = torch.tensor(weights[:, None] * section_totals).float()
 
     def gram(basis: Tensor) -> Tensor:
         scores = matrix @ basis - level @ (flat.T @ basis)
@@ -39,7 +43,7 @@ def start_from_components(network: OffsetNetwork, counts: sparse.csr_array) -> N
     axes = leading_eigenvectors(gram, len(shares), n_latent).numpy()
     loadings = np.zeros((len(shares), n_latent), np.float32)
     loadings[:, : axes.shape[1]] = axes * damping[:, None]
-    loadings -= shares @ loadings
+    loadings -= by_section @ (by_section.T @ (own_shares[:, None] * loadings))
 
     # What sampling noise cannot explain of the genes' coefficients, as a typical gene's share.
     z_scores = counts @ loadings / np.sqrt(totals)[:, None]

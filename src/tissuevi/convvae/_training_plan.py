@@ -34,22 +34,22 @@ class SpatialConvVAETrainingPlan(TissuePlan):
         self.patience, self.best_elbo, self.best_epoch = patience, inf, 0
         self.best_state: dict[str, Tensor] | None = None
 
-    def training_step(self, counts: Tensor, batch_idx: int) -> Tensor:
+    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         """Record the terms under scvi's names, and return the negative ELBO."""
-        terms = self.module(counts)
+        terms = self.module(*batch)
         named = {f"{name}_train": term for name, term in terms.items()}
-        self.record({"train_loss": terms["elbo"], **named}, counts.shape[1])
+        self.record({"train_loss": terms["elbo"], **named}, batch[0].shape[1])
         return terms["elbo"]
 
-    def validation_step(self, counts: Tensor, batch_idx: int) -> None:
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         """With the same noise in every epoch, so that epochs can be compared."""
         with seeded(batch_idx):
-            terms = self.module(counts)
-        self.record({f"{name}_validation": term for name, term in terms.items()}, counts.shape[1])
+            terms = self.module(*batch)
+        self.record({f"{name}_validation": term for name, term in terms.items()}, batch[0].shape[1])
 
-    def on_fit_start(self) -> None:
-        """Undo the freezing by an earlier training of the denoiser."""
-        self.module.requires_grad_(True)
+    def setup(self, stage: str) -> None:
+        """Freeze the denoiser, for whose gradients DDP would otherwise wait."""
+        self.module.train_only(denoiser=False)
 
     def on_validation_end(self) -> None:
         """Remember the best weights, and stop when they are too old."""
@@ -75,9 +75,9 @@ class DenoiserTrainingPlan(TissuePlan):
     def __init__(self, module: SpatialConvVAEModule) -> None:
         super().__init__(module, lr=1e-2, weight_decay=0.0, decay_share=0.7)
 
-    def on_fit_start(self) -> None:
+    def setup(self, stage: str) -> None:
         """Freeze the autoencoder."""
-        self.module.network.requires_grad_(False)
+        self.module.train_only(denoiser=True)
 
     def training_step(self, batch: tuple[Tensor, Tensor, Tensor], batch_idx: int) -> Tensor:
         """Half the Poisson deviance of the held-out counts, per gene."""

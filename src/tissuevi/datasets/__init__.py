@@ -1,6 +1,12 @@
 """Seeded synthetic tissue with known answers."""
 
 from ._genes import planted_patterns, two_moons
-from ._tissue import synthetic_tissue
+from ._tissue import synthetic_multimodal, synthetic_study, synthetic_tissue
 
-__all__ = ["planted_patterns", "synthetic_tissue", "two_moons"]
+__all__ = [
+    "planted_patterns",
+    "synthetic_multimodal",
+    "synthetic_study",
+    "synthetic_tissue",
+    "two_moons",
+]

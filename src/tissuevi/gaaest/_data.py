@@ -1,27 +1,36 @@
 """A tissue as tensors: whole, or in tiles."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
+from math import ceil
+from typing import Self
 
 import numpy as np
 import torch
-from lightning import LightningDataModule
 from scipy import sparse
 from torch.utils.data import DataLoader
 
-from tissuevi._inputs import Tissue
+from tissuevi._checks import check_count
 from tissuevi._sparse import SparseMatrix
+from tissuevi.base import TissueDataModule
 from tissuevi.pp._autocorrelation import morans_i
-from tissuevi.pp._graph import compact_tiles, tissue_graph
+from tissuevi.pp._graph import among
+from tissuevi.pp._tiling import MIN_TILE_SIZE
 
 from ._layers import Features
 from ._module import Batch
+from ._places import Places
+from ._preprocessing import Modality, network_inputs
 from ._presets import Recipe
 
-SMOOTHING_NEIGHBORS = 6
-# Above this many spots, clusters are fitted on a sample of small patches.
-MAX_CLUSTERED_SPOTS = 16_000
-PATCH_SIZE = 64
+SPOTS_PER_STEP = 8192
+SPOTS_PER_PASS = 32_768
+# A step joins tiles from all over the study, so that its statistics are those of the whole.
+TILES_PER_STEP = 16
+MAX_STEPS_PER_EPOCH = 8
+# The training grows with the square root of the number of spots, up to this many times.
+MAX_LENGTHENING = 2
 
 
 def message_graph(graph: sparse.csr_array, depth: np.ndarray, recipe: Recipe) -> sparse.csr_array:
@@ -29,8 +38,9 @@ def message_graph(graph: sparse.csr_array, depth: np.ndarray, recipe: Recipe) ->
     reliability = np.ones_like(depth)
     if recipe.reliable_depth:
         reliability = (depth / recipe.reliable_depth).clip(1e-3, 1)
-    loops = sparse.diags_array(np.maximum(recipe.self_weight * reliability**2, 1))
-    weighted = sparse.csr_array((graph + loops) @ sparse.diags_array(reliability), dtype=np.float32)
+    loops = np.maximum(recipe.self_weight * reliability**2, 1)
+    weighted = graph + sparse.diags_array(loops, dtype=np.float32, format="csr")
+    weighted.data *= reliability.astype(np.float32)[weighted.indices]
     weighted.sort_indices()
     return weighted
 
@@ -39,66 +49,105 @@ def message_graph(graph: sparse.csr_array, depth: np.ndarray, recipe: Recipe) ->
 class SpotData:
     """The network's inputs for one tissue."""
 
-    tissue: Tissue
+    places: Places
     features: Features
     graph: sparse.csr_array
+    embeddings: dict[tuple, torch.Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, places: Places, modalities: list[Modality], recipe: Recipe) -> Self:
+        """Apply the fitted preprocessing."""
+        features, depth = network_inputs(modalities, places)
+        return cls(places, features, message_graph(places.graph, depth, recipe))
+
+    def __len__(self) -> int:
+        return self.graph.shape[0]
+
+    def features_of(self, spots: np.ndarray, device: torch.device) -> Features:
+        """The features of the ascending `spots`."""
+        return (self.features if len(spots) == len(self) else self.features[spots]).to(device)
 
     def part(self, spots: np.ndarray, device: torch.device) -> tuple[Features, SparseMatrix]:
         """The features of the ascending `spots`, and the graph among them."""
-        features, graph = self.features, self.graph
-        if len(spots) < graph.shape[0]:
-            features, graph = features[spots], graph[spots][:, spots]
-        return features.to(device), SparseMatrix.from_scipy(graph).to(device)
+        graph = SparseMatrix.from_scipy(among(self.graph, spots))
+        return self.features_of(spots, device), graph.to(device)
 
-    def tiles(self, size: int | None) -> list[np.ndarray]:
-        """Compact groups of at most `size` spots; one group of all for `None`."""
-        size = max(self.graph.shape[0], 4) if size is None else size
-        return compact_tiles(self.tissue.coordinates, self.tissue.samples, size)
+    def with_halo(self, spots: np.ndarray, n_hops: int) -> np.ndarray:
+        """The spots within `n_hops` of `spots`, which fix their embedding exactly."""
+        for _ in range(n_hops):
+            spots = np.flatnonzero(np.bincount(self.graph[spots].indices))
+        return spots
 
     def tiles_with_halo(self, size: int | None, n_hops: int) -> Iterator[tuple[np.ndarray, ...]]:
-        """Each tile, and the spots within `n_hops` of it, which fix its embedding exactly."""
-        for tile in self.tiles(size):
-            reached = tile
-            for _ in range(n_hops):
-                reached = np.unique(self.graph[reached].indices)
-            yield tile, reached
+        """Each tile of at most `size` spots, without and with its halo."""
+        size = SPOTS_PER_PASS if size is None else size
+        check_count("batch_size", size, minimum=MIN_TILE_SIZE)
+        for tile in self.places.tiling.tiles(size):
+            yield tile, self.with_halo(tile, n_hops)
 
-    def smoothing_graph(self) -> sparse.csr_array:
-        """The graph on which the clustering diffuses the embedding."""
-        return tissue_graph(self.tissue, SMOOTHING_NEIGHBORS, symmetric=True)
-
-    def n_spatial_components(self, graph: sparse.csr_array) -> int:
+    def n_spatial_components(self, spots: np.ndarray) -> int:
         """How many input components are mostly spatial: a floor for the number of domains."""
         if not isinstance(self.features, torch.Tensor):
             return 0
-        return int(np.sum(morans_i(sparse.csr_array(self.features.numpy()), graph) > 0.5))
-
-    def sample_in_patches(self, seed: int) -> np.ndarray:
-        """The spots to fit clusters on. Patches keep the neighbours that the Potts prior needs."""
-        n_spots = self.graph.shape[0]
-        if n_spots <= MAX_CLUSTERED_SPOTS:
-            return np.arange(n_spots)
-        patches = self.tiles(PATCH_SIZE)
-        n_chosen = len(patches) * MAX_CLUSTERED_SPOTS // n_spots
-        # Patches come in spatial order, so one from each run of them covers the tissue evenly.
-        starts = np.arange(n_chosen + 1) * len(patches) // n_chosen
-        chosen = np.random.default_rng(seed).integers(starts[:-1], starts[1:])
-        return np.sort(np.concatenate([patches[number] for number in chosen]))
+        graph = among(self.places.smoothing.graph, spots)
+        return int(np.sum(morans_i(sparse.csr_array(self.features[spots].numpy()), graph) > 0.5))
 
 
-class SpotDataModule(LightningDataModule):
-    """Serves each tile once per epoch, with a permutation that stays fixed for the training."""
+class SpotDataModule(TissueDataModule):
+    """Serves groups of tiles. Each keeps one permutation for the whole training."""
 
-    def __init__(self, data: SpotData, batch_size: int | None) -> None:
+    def __init__(self, data: SpotData, batch_size: int | None, n_hops: int) -> None:
         super().__init__()
-        self.data, self.tiles = data, data.tiles(batch_size)
+        self.data, self.n_hops = data, n_hops
+        self.batch_size = SPOTS_PER_STEP if batch_size is None else batch_size
+        check_count("batch_size", self.batch_size, minimum=MIN_TILE_SIZE)
+
+    def _n_groups(self, n_ranks: int) -> int:
+        return n_ranks * ceil(len(self.data) / self.batch_size / n_ranks)
+
+    def epochs_for(self, n_steps: int) -> int:
+        """`n_steps` suits one section. More spots hold more to learn, but not in proportion."""
+        n_steps *= np.clip(np.sqrt(len(self.data) / SPOTS_PER_STEP), 1, MAX_LENGTHENING)
+        return ceil(n_steps / min(self._n_groups(1), MAX_STEPS_PER_EPOCH))
+
+    def groups(self, n_ranks: int) -> list[np.ndarray]:
+        """Disjoint sets of spots that cover the tissue, equally many for each rank."""
+        n_groups = self._n_groups(n_ranks)
+        if n_groups == 1:
+            return [np.arange(len(self.data))]
+        tiles = self.data.places.tiling.tiles(ceil(len(self.data) / n_groups / TILES_PER_STEP))
+        n_groups = min(n_groups, len(tiles) // n_ranks * n_ranks)
+        # Each stretch of neighbouring tiles gives one tile to every group.
+        rng, stretches = np.random.default_rng(0), range(ceil(len(tiles) / n_groups))
+        owners = np.concatenate([rng.permutation(n_groups) for _ in stretches])[: len(tiles)]
+        return [
+            np.sort(np.concatenate([tiles[number] for number in np.flatnonzero(owners == group)]))
+            for group in range(n_groups)
+        ]
+
+    def _batch(self, spots: np.ndarray) -> Batch:
+        device, reached = self.device, self.data.with_halo(spots, self.n_hops)
+        features, graph = self.data.part(reached, device)
+        rng, has_halo = np.random.default_rng(spots[0]), len(reached) > len(spots)
+        return Batch(
+            features=features,
+            graph=graph,
+            permutation=torch.tensor(rng.permutation(len(reached)), device=device),
+            core=torch.tensor(np.searchsorted(reached, spots), device=device) if has_halo else None,
+            targets=self.data.features_of(spots, device) if has_halo else features,
+        )
 
     def train_dataloader(self) -> DataLoader:
-        """The tiles, already on the training device."""
-        assert self.trainer is not None
-        device, batches = self.trainer.strategy.root_device, []
-        for tile in self.tiles:
-            features, graph = self.data.part(tile, device)
-            permutation = torch.randperm(len(tile), device=device)
-            batches.append(Batch(features=features, graph=graph, permutation=permutation))
-        return DataLoader(batches, batch_size=None, shuffle=True)  # type: ignore[arg-type]
+        """The rank's groups in random order, already on the training device."""
+        groups = self.own_share(self.groups(self.n_ranks))
+
+        def batch(number: int) -> Batch:
+            return self._batch(groups[number])
+
+        n_steps = min(len(groups), MAX_STEPS_PER_EPOCH)
+        return DataLoader(
+            range(len(groups)),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=torch.utils.data.RandomSampler(groups, num_samples=n_steps),
+            collate_fn=cache(batch) if n_steps == len(groups) else batch,  # type: ignore[arg-type]
+        )

@@ -46,7 +46,9 @@ class GraphAttention(nn.Module):
             sending, receiving = (head @ scorer).unbind(dim=1)
             scores = sending.index_select(0, graph.columns) + receiving.index_select(0, graph.rows)
             scores = F.leaky_relu(scores, 0.2)
-            peaks = torch.segment_reduce(scores.detach(), "max", offsets=graph.pointers)
+            peaks = torch.segment_reduce(
+                scores.detach(), "max", offsets=graph.pointers, unsafe=True
+            )
             odds = edges * (scores - peaks.index_select(0, graph.rows)).exp()
             totals = odds.new_full((len(head),), 1e-16).scatter_add(0, graph.rows, odds)
             shares.append(odds / totals.index_select(0, graph.rows))

@@ -1,34 +1,38 @@
 """The GAAEST model class."""
 
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
 from anndata import AnnData
+from mudata import MuData
 from scipy import sparse
 
 from tissuevi import _constants as keys
-from tissuevi._checks import check_count, positions_of
-from tissuevi._inputs import DataType
-from tissuevi.base import TissueModel, run_training
-from tissuevi.cluster import DomainClassifier, DomainSearch, Method, check_request
-from tissuevi.pp._autocorrelation import measure_smoothing
-from tissuevi.pp._features import Components, FeatureMap
-from tissuevi.pp._graph import diffusion, tissue_graph
+from tissuevi._checks import check_choice, check_count, positions_of
+from tissuevi._inputs import Data, DataType, Tissue, checksum
+from tissuevi._tables import empty_table
+from tissuevi.base import modality_names, run_training
+from tissuevi.cluster import DomainClassifier
+from tissuevi.pp._batches import BatchCorrection
+from tissuevi.pp._features import Components, Effects, FeatureMap
 
-from ._data import SpotData, SpotDataModule, message_graph
+from ._data import SpotData, SpotDataModule
+from ._domains import DomainModel
 from ._module import GAAESTModule
-from ._presets import FINE_STRUCTURE, Recipe, make_recipe
+from ._places import Places
+from ._preprocessing import Modality, fit_preprocessing
+from ._presets import Recipe, make_recipe
 from ._training_plan import GAAESTTrainingPlan
 
 Indices = Sequence[int] | np.ndarray | None
 
+SPOTS_PER_DECODING = 4096
 
-class GAAEST(TissueModel):
+
+class GAAEST(DomainModel):
     """Embeds spots with a graph attention autoencoder, and finds tissue domains among them.
 
     After Wang et al. 2024, Communications Biology 7:1351. Arguments left as `None` come from
@@ -37,7 +41,7 @@ class GAAEST(TissueModel):
     Parameters
     ----------
     adata
-        Data registered with `setup_anndata`.
+        Data registered with `setup_anndata` or `setup_mudata`.
     preset
         `"default"`, or `"paper"` for the published recipe.
     seed
@@ -45,6 +49,9 @@ class GAAEST(TissueModel):
     smoothing
         The size of the structures sought, in diffusion steps: 0 keeps layers one spot thick, 10
         or more gives broad regions. The default preset measures it in the data (0 to 7).
+    pool_size
+        Sum about this many neighbouring spots before anything else, and interpolate the results
+        back to them. The default preset does so for large, very shallow data; 1 turns it off.
     n_top_genes
         Genes used: the 2,000 most spatially autocorrelated, or the 3,000 most variable.
     n_neighbors
@@ -64,16 +71,25 @@ class GAAEST(TissueModel):
     >>> adata.obs["domain"] = model.find_domains(n_domains=7)
     """
 
-    _saved_classes = (Recipe, FeatureMap, Components, DomainClassifier)
+    _saved_classes = (
+        Recipe,
+        Modality,
+        FeatureMap,
+        BatchCorrection,
+        Effects,
+        Components,
+        DomainClassifier,
+    )
     module: GAAESTModule
 
     def __init__(
         self,
-        adata: AnnData,
+        adata: Data,
         preset: Literal["default", "paper"] = "default",
         seed: int | None = None,
         *,
         smoothing: int | None = None,
+        pool_size: int | None = None,
         n_top_genes: int | None = None,
         n_neighbors: int | None = None,
         n_hidden: int | None = None,
@@ -88,33 +104,11 @@ class GAAEST(TissueModel):
     ) -> None:
         super().__init__(adata, seed)
         self.init_params_ = self._get_init_params(locals())
-        choices = self._chosen_options()
+        choices, tissue = self._chosen_options(), self._tissue()
         recipe = make_recipe(preset, choices)
-
-        tissue = self._tissue()
-        graph = tissue_graph(tissue, recipe.n_neighbors, symmetric=recipe.symmetric_graph)
-        self.features_ = FeatureMap.fit(
-            tissue,
-            self.get_setup_arg("data_type"),
-            graph,
-            n_top_genes=recipe.n_top_genes,
-            selection=recipe.gene_selection,
-            target_sum=recipe.target_sum,
-        )
-        self.components_: Components | None = None
-        if recipe.n_components is not None:
-            genes, _ = self.features_.transform(tissue)
-            components = Components.fit(genes, recipe.n_components)
-            scores = components.transform(genes)
-            if recipe.smoothing is None:
-                recipe = replace(recipe, smoothing=measure_smoothing(scores.numpy(), graph))
-            if recipe.smoothing == 0:
-                recipe = replace(recipe, **{**FINE_STRUCTURE, **choices})
-            self.components_ = components.rescaled(scores, recipe.whitening)
-
-        self.recipe_ = recipe
-        self.classifier_: DomainClassifier | None = None
-        self.stability_: pd.DataFrame | None = None
+        self.recipe_, self.modalities_, places = fit_preprocessing(tissue, recipe, choices)
+        self.classifier_ = self.stability_ = None
+        self._prepared = tissue.fingerprint(), SpotData.of(places, self.modalities_, self.recipe_)
         self._initialize_module()
 
     @classmethod
@@ -124,7 +118,7 @@ class GAAEST(TissueModel):
         layer: str | None = None,
         spatial_key: str = keys.SPATIAL,
         sample_key: str | None = None,
-        *,
+        batch_key: str | None = None,
         connectivity_key: str | None = None,
         data_type: DataType = "counts",
     ) -> None:
@@ -133,14 +127,17 @@ class GAAEST(TissueModel):
         Parameters
         ----------
         adata
-            Spots or cells × genes.
+            Spots or cells × genes, in memory or backed by an `.h5ad` file.
         layer
             The layer to use instead of `X`.
         spatial_key
             Two or three columns of coordinates in `obsm`, in any unit.
         sample_key
             The `obs` column that names the sections, if there are several. No edge crosses
-            between them. Batch effects are not removed.
+            between them.
+        batch_key
+            The `obs` column of the technical effect to remove, often the sections. It also serves
+            as `sample_key` if that is left out. `None` removes nothing.
         connectivity_key
             A graph in `obsp` to use instead of the nearest neighbours, such as squidpy's
             `"spatial_connectivities"`. Its edges are used, not its weights.
@@ -150,26 +147,55 @@ class GAAEST(TissueModel):
         """
         cls._register(adata, cls._get_setup_method_args(**locals()))
 
-    def _build_module(self) -> GAAESTModule:
-        inputs = self.features_.selected if self.components_ is None else self.components_.unit
-        return GAAESTModule(len(inputs), self.recipe_)
+    @classmethod
+    def setup_mudata(
+        cls,
+        mdata: MuData,
+        layer: str | Mapping[str, str | None] | None = None,
+        spatial_key: str = keys.SPATIAL,
+        sample_key: str | None = None,
+        batch_key: str | None = None,
+        connectivity_key: str | None = None,
+        data_type: DataType | Mapping[str, DataType] = "counts",
+        modalities: Sequence[str] | Mapping[str, str] | None = None,
+    ) -> None:
+        """Register modalities on the same spots, to be preprocessed apart and weighed alike.
 
-    def _check_compatible(self, adata: AnnData) -> None:
-        self.features_.locate(adata.var)
+        Keys are looked up in `mdata` and then in its modalities. The arguments not listed here are
+        those of `setup_anndata`.
+
+        Parameters
+        ----------
+        mdata
+            Its modalities must have the same spots, in the same order.
+        layer, data_type
+            By modality, such as `data_type={"atac": "normalized"}`. The others are counts in `X`.
+            A single value is that of the leading modality.
+        modalities
+            The names of those to use, the leading one first. By default all, led by `"rna"`.
+        """
+        modalities = modality_names(mdata, modalities)
+        cls._register(mdata, cls._get_setup_method_args(**locals()))
+
+    def _build_module(self) -> GAAESTModule:
+        return GAAESTModule(sum(each.n_inputs for each in self.modalities_), self.recipe_)
+
+    def _check_compatible(self, tissue: Tissue) -> None:
+        for modality, expression in zip(self.modalities_, tissue.modalities, strict=True):
+            modality.features.locate(expression.var)
 
     def _summary(self) -> str:
-        recipe = self.recipe_
+        recipe, sizes = self.recipe_, [len(each.features.selected) for each in self.modalities_]
         return (
-            f"{len(self.features_.selected)} genes, n_latent {recipe.n_latent}, "
-            f"smoothing {recipe.smoothing}"
+            f"{' + '.join(map(str, sizes))} genes, n_latent {recipe.n_latent}, "
+            f"smoothing {recipe.smoothing}, pool_size {recipe.pool_size}"
         )
 
-    def _spot_data(self, adata: AnnData | None) -> SpotData:
-        recipe, tissue = self.recipe_, self._tissue(adata)
-        genes, depth = self.features_.transform(tissue)
-        features = genes if self.components_ is None else self.components_.transform(genes)
-        graph = tissue_graph(tissue, recipe.n_neighbors, symmetric=recipe.symmetric_graph)
-        return SpotData(tissue, features, message_graph(graph, depth, recipe))
+    def _prepare(self, tissue: Tissue) -> SpotData:
+        return SpotData.of(Places(tissue, self.recipe_), self.modalities_, self.recipe_)
+
+    def _spot_data(self, adata: Data | None) -> SpotData:
+        return self._cached(self._tissue(adata), self._prepare)
 
     def train(
         self,
@@ -186,19 +212,20 @@ class GAAEST(TissueModel):
         Parameters
         ----------
         max_epochs
-            60 in the default preset and 600 in the paper's.
+            An epoch is one pass over the spots, but at most 8 steps. By default as many as make 60
+            steps on one section (600 in the paper preset), and up to twice that on large data.
         batch_size
-            Spots per step, taken as compact tiles. By default all at once.
+            Spots per step, taken as compact tiles; 8,192 by default.
         accelerator, devices
-            As in scvi-tools.
+            As in scvi-tools. Several devices split the tiles between them.
         plan_kwargs
             `lr` and `weight_decay`.
         **trainer_kwargs
             Passed to `scvi.train.Trainer`, such as `enable_progress_bar=False`.
         """
         plan = GAAESTTrainingPlan(self.module, **(plan_kwargs or {}))
-        data = SpotDataModule(self._spot_data(None), batch_size)
-        max_epochs = self.recipe_.max_epochs if max_epochs is None else max_epochs
+        data = SpotDataModule(self._spot_data(None), batch_size, self.recipe_.n_layers)
+        max_epochs = data.epochs_for(self.recipe_.n_steps) if max_epochs is None else max_epochs
         self.classifier_ = self.stability_ = self.module.clusters.centroids = None
         run_training(
             self,
@@ -211,17 +238,27 @@ class GAAEST(TissueModel):
         )
 
     @torch.no_grad()
-    def _latent(self, data: SpotData, batch_size: int | None) -> torch.Tensor:
+    def _latent(self, data: SpotData, batch_size: int | None = None) -> torch.Tensor:
+        """The embedding of the places. It is kept until the weights or the data change."""
         self._require_trained()
-        latent = torch.empty(data.graph.shape[0], self.recipe_.n_latent, device=self.device)
-        for tile, reached in data.tiles_with_halo(batch_size, self.recipe_.n_layers):
-            embedded = self.module.inference(*data.part(reached, self.device))
-            latent[tile] = embedded[np.searchsorted(reached, tile)]
-        return latent
+        weights = (tensor.cpu().numpy() for tensor in self.module.state_dict().values())
+        if (key := (checksum(*weights), self.device, batch_size)) not in data.embeddings:
+            latent = torch.empty(len(data), self.recipe_.n_latent, device=self.device)
+            for tile, reached in data.tiles_with_halo(batch_size, self.recipe_.n_layers):
+                embedded = self.module.inference(*data.part(reached, self.device))
+                latent[tile] = embedded[np.searchsorted(reached, tile)]
+            data.embeddings = {key: latent}
+        return data.embeddings[key]
+
+    @torch.no_grad()
+    def _clustering_space(self, data: SpotData) -> torch.Tensor:
+        embedding = self.module.decoder.clustering_space(self._latent(data))
+        # The clustering needs double precision, which Apple's GPUs lack.
+        return embedding if embedding.is_cuda else embedding.cpu()
 
     def get_latent_representation(
         self,
-        adata: AnnData | None = None,
+        adata: Data | None = None,
         indices: Indices = None,
         *,
         batch_size: int | None = None,
@@ -231,52 +268,54 @@ class GAAEST(TissueModel):
         Parameters
         ----------
         adata
-            Another section, with its genes in any order. By default the registered data.
+            Other sections, with their genes in any order. By default the registered data.
         indices
             The spots to return. All spots serve as their neighbours regardless.
         batch_size
             Spots per pass; the result does not depend on it.
         """
-        latent = self._latent(self._spot_data(adata), batch_size).cpu().numpy()
-        return latent if indices is None else latent[np.asarray(indices)]
+        data = self._spot_data(adata)
+        latent = data.places.at_spots(self._latent(data, batch_size).cpu().numpy())
+        return latent.copy() if indices is None else latent[np.asarray(indices)]
 
     @torch.no_grad()
     def get_reconstructed_expression(
         self,
-        adata: AnnData | None = None,
+        adata: Data | None = None,
         indices: Indices = None,
         *,
         gene_list: Sequence[str] | None = None,
+        modality: str | None = None,
         batch_size: int | None = None,
     ) -> pd.DataFrame:
-        """The reconstruction H in log-normalised units, spots × the model's genes.
+        """The reconstruction H in log-normalised units without batch effects, spots × model genes.
 
-        Neighbouring spots share information here, so do not test it for significance. Arguments
-        are those of `get_latent_representation`; `gene_list` picks columns.
+        Neighbouring spots share information here, so do not test it for significance. `gene_list`
+        picks columns, and `modality` one of a MuData's other than the leading one. The other
+        arguments are those of `get_latent_representation`.
         """
-        features, spots = self.features_, self._data(adata).obs_names
+        names, number = self.registry_["setup_args"].get("modalities") or [], 0
+        if modality is not None:
+            check_choice("modality", modality, names)
+            number = names.index(modality)
+        chosen, first = self.modalities_[number], sum(m.n_inputs for m in self.modalities_[:number])
+        features, spots = chosen.features, self._data(adata).obs_names
+        spots = spots if indices is None else spots[np.asarray(indices)]
         genes = np.argsort(features.selected)
         if gene_list is not None:
             genes = positions_of(gene_list, features.model_genes, "the model's genes")
+        table = empty_table(len(spots), len(genes))
         latent = torch.tensor(self.get_latent_representation(adata, indices, batch_size=batch_size))
-
-        blocks = []
-        for block in latent.split(batch_size or 4096):
-            decoded = self.module.generative(block.to(self.device)).cpu().numpy()
-            if self.components_ is None:
-                blocks.append(decoded[:, genes])
-            else:
-                blocks.append(self.components_.restore(decoded, genes))
-        return pd.DataFrame(
-            np.concatenate(blocks) * features.scale[genes] + features.mean[genes],
-            index=spots if indices is None else spots[np.asarray(indices)],
-            columns=features.model_genes[genes],
-        )
+        for start in range(0, len(spots), SPOTS_PER_DECODING):
+            rows = slice(start, start + SPOTS_PER_DECODING)
+            decoded = self.module.generative(latent[rows].to(self.device)).cpu().numpy()
+            table[rows] = chosen.restore(decoded[:, first : first + chosen.n_inputs], genes)
+        return pd.DataFrame(table, index=spots, columns=features.model_genes[genes], copy=False)
 
     @torch.no_grad()
     def get_attention(
         self,
-        adata: AnnData | None = None,
+        adata: Data | None = None,
         indices: Indices = None,
         *,
         layer: int = 0,
@@ -290,77 +329,11 @@ class GAAEST(TissueModel):
         self._require_trained()
         check_count("layer", layer, minimum=0, maximum=self.recipe_.n_layers - 1)
         data, encoder = self._spot_data(adata), self.module.encoder
-        attention = sparse.csr_matrix(data.graph, copy=True)
-        receivers = attention.tocoo().row
+        attention, entries = data.graph.copy(), data.graph.copy()
+        entries.data = np.arange(entries.nnz)
         for tile, reached in data.tiles_with_halo(batch_size, layer + 1):
             features, graph = data.part(reached, self.device)
             shares = graph.to_scipy(encoder.attention(encoder.project(features), graph, layer))
-            attention.data[np.isin(receivers, tile)] = shares[np.searchsorted(reached, tile)].data
+            attention.data[entries[tile].data] = shares[np.searchsorted(reached, tile)].data
+        attention = sparse.csr_matrix(data.places.links_at_spots(attention))
         return attention if indices is None else attention[np.asarray(indices)]
-
-    @torch.no_grad()
-    def _clustering_input(self, data: SpotData) -> tuple[np.ndarray, sparse.csr_array]:
-        embedding = self.module.decoder.clustering_space(self._latent(data, None))
-        return embedding.cpu().numpy(), data.smoothing_graph()
-
-    def find_domains(
-        self, n_domains: int | None = None, *, method: Method | None = None
-    ) -> pd.Series:
-        """Cluster the registered spots into domains, and keep the rule for `predict` and `save`.
-
-        Parameters
-        ----------
-        n_domains
-            By default the count from 2 to 15 at which stability levels off; `model.stability_`
-            keeps the curve. Asking again with another count needs no more training.
-        method
-            `"consensus"`, an ensemble of spatial mixtures (the default preset's choice); `"gmm"`,
-            mclust's model EEE without R (the paper preset's); `"mclust"`, the R package; or
-            `"leiden"`. The last two need the extras `r` and `leiden`.
-
-        Returns
-        -------
-        A categorical Series on `obs_names`. Domains are numbered from `"0"`, largest first.
-        """
-        method = method or self.recipe_.method
-        check_request(n_domains, method, self._data(None).n_obs)
-        data = self._spot_data(None)
-        embedding, graph = self._clustering_input(data)
-        sample = data.sample_in_patches(self.seed_)
-        search = DomainSearch(embedding, graph, sample, self.recipe_.smoothing or 0, self.seed_)
-        if n_domains is None:
-            self.classifier_, self.stability_ = search.fit_stable_count(
-                method, data.n_spatial_components(graph)
-            )
-        else:
-            self.classifier_ = search.fit(n_domains, method)
-            if (n_found := len(self.classifier_.names)) < n_domains:
-                warnings.warn(f"Only {n_found} of {n_domains} domains hold a spot.", stacklevel=2)
-        labels, _ = self.classifier_.classify(embedding, diffusion(graph))
-        return pd.Series(labels, index=self._data(None).obs_names, name=keys.DOMAIN)
-
-    def _fitted_classifier(self) -> DomainClassifier:
-        if self.classifier_ is None:
-            raise RuntimeError("The model has no domains yet. Call find_domains() first.")
-        return self.classifier_
-
-    def rename_domains(self, names: Mapping[str, str]) -> None:
-        """Rename domains from here on. Those that get the same name are merged."""
-        self.classifier_ = self._fitted_classifier().renamed(names)
-
-    def predict(
-        self, adata: AnnData | None = None, *, soft: bool = False
-    ) -> pd.Series | pd.DataFrame:
-        """The domains of `find_domains`, on the registered data or on another section.
-
-        Returns
-        -------
-        A categorical Series on `obs_names` or, if `soft`, a spots × domains table of
-        probabilities.
-        """
-        classifier, spots = self._fitted_classifier(), self._data(adata).obs_names
-        embedding, graph = self._clustering_input(self._spot_data(adata))
-        labels, probabilities = classifier.classify(embedding, diffusion(graph))
-        if soft:
-            return pd.DataFrame(probabilities, index=spots, columns=labels.categories)
-        return pd.Series(labels, index=spots, name=keys.DOMAIN)

@@ -17,11 +17,17 @@ from ._views import SplitViews, Views, permuted_views
 
 
 class Batch(TypedDict):
-    """A tissue or a tile of it. `graph` has self-loops; row `i` lists what spot `i` hears."""
+    """A tissue, or tiles of it with their halo.
+
+    `graph` has self-loops; row `i` lists what spot `i` hears. The losses count the spots in `core`,
+    or all if that is `None`, and `targets` are the features of those.
+    """
 
     features: Features
     graph: SparseMatrix
     permutation: Tensor
+    core: Tensor | None
+    targets: Features
 
 
 class SoftClusters(nn.Module):
@@ -88,13 +94,18 @@ class GAAESTModule(BaseModuleClass):
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """The four loss terms, and their weighted sum (Eq. 16–17) as `train`."""
-        recipe = self.recipe
-        real, partner, permuted, decoded = self.make_views(self.encoder, **batch)
+        recipe, core = self.recipe, batch["core"]
+        views = self.make_views(
+            self.encoder, batch["features"], batch["graph"], batch["permutation"]
+        )
+        real, partner, permuted, decoded = (
+            views if core is None else (view.index_select(0, core) for view in views)
+        )
         spots = torch.randperm(len(real), device=real.device)[: recipe.max_contrast_spots]
         first, second = (self.head(view.index_select(0, spots)) for view in (real, partner))
         context = self.clusters(real)
         terms = {
-            "reconstruction": self.decoder.error(decoded, batch["features"]),
+            "reconstruction": self.decoder.error(decoded, batch["targets"]),
             "local": local_loss(first, second, recipe.temperature),
             "global": global_loss(real, permuted, self.global_discriminator),
             "context": context_loss(real, permuted, context, self.context_discriminator),

@@ -16,6 +16,7 @@ class Recipe:
     target_sum: float | None  # None: the median library size
     n_components: int | None  # None: the network sees the genes themselves
     whitening: float
+    pool_size: int | None  # None: measured in the data
     n_neighbors: int
     symmetric_graph: bool
     smoothing: int | None  # None: measured in the data
@@ -37,7 +38,7 @@ class Recipe:
     local_weight: float
     global_weight: float
     context_weight: float
-    max_epochs: int
+    n_steps: int
     lr: float
     weight_decay: float
     decay_share: float  # the last share of the steps, in which the learning rate falls to zero
@@ -51,6 +52,7 @@ PRESETS = {
         target_sum=None,
         n_components=40,
         whitening=0.5,
+        pool_size=None,
         n_neighbors=6,
         symmetric_graph=True,
         smoothing=None,
@@ -72,7 +74,7 @@ PRESETS = {
         local_weight=1,
         global_weight=0.02,
         context_weight=0.02,
-        max_epochs=60,
+        n_steps=60,
         lr=2e-2,
         weight_decay=0.5,
         decay_share=2 / 3,
@@ -84,6 +86,7 @@ PRESETS = {
         target_sum=1e4,
         n_components=None,
         whitening=0,
+        pool_size=1,
         n_neighbors=3,
         symmetric_graph=False,
         smoothing=2,
@@ -105,7 +108,7 @@ PRESETS = {
         local_weight=1,
         global_weight=1,
         context_weight=1,
-        max_epochs=600,
+        n_steps=600,
         lr=1e-3,
         weight_decay=0,
         decay_share=0,
@@ -131,7 +134,7 @@ def make_recipe(preset: str, choices: dict[str, Any]) -> Recipe:
     """The preset with the user's `choices`, checked."""
     check_choice("preset", preset, PRESETS)
     for name, value in choices.items():
-        if name.startswith("n_"):
+        if name.startswith("n_") or name == "pool_size":
             check_count(name, value, minimum=2 if name in ("n_top_genes", "n_latent") else 1)
         elif name == "smoothing":
             check_count(name, value, minimum=0, maximum=MAX_SMOOTHING_STEPS)

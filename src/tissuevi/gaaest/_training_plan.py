@@ -24,5 +24,7 @@ class GAAESTTrainingPlan(TissuePlan):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Record each term as `<name>_loss`, and return the total."""
         terms = self.module(batch)
-        self.record({f"{name}_loss": term for name, term in terms.items()}, batch["graph"].shape[0])
+        self.record(
+            {f"{name}_loss": term for name, term in terms.items()}, batch["targets"].shape[0]
+        )
         return terms["train"]

@@ -1,6 +1,18 @@
 """Plots. Each returns its axes, and neither shows nor saves the figure."""
 
-from ._domains import domains, n_domains
+from ._domains import composition, confidence, domains, n_domains
 from ._genes import denoised_gene, gene_embedding, modules, saliency
+from ._training import attention, training
 
-__all__ = ["denoised_gene", "domains", "gene_embedding", "modules", "n_domains", "saliency"]
+__all__ = [
+    "attention",
+    "composition",
+    "confidence",
+    "denoised_gene",
+    "domains",
+    "gene_embedding",
+    "modules",
+    "n_domains",
+    "saliency",
+    "training",
+]

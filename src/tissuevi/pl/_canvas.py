@@ -1,24 +1,29 @@
 """Draw one value per spot on the tissue."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.collections import EllipseCollection
-from matplotlib.colors import to_hex, to_rgba_array
-from scanpy.plotting import palettes
+from scipy import ndimage
 from scipy.spatial import KDTree
 
-from tissuevi import _constants as keys
+from tissuevi._inputs import Data, Groups, members, read_image, read_layout, spot_table
+from tissuevi._runs import run_setting
+from tissuevi.base import TissueModel
 
 PANEL_INCHES = 4.0
 MAX_COLUMNS = 4
-MISSING_COLOR = "lightgray"
-_LEGEND_ROWS = 18
+# More spots than this in a panel are too small to be seen as discs, and are drawn as pixels.
+MAX_DISCS = 20_000
+MAX_RASTER_SIDE = 1200
+ALPHA_OVER_IMAGE = 0.55
 
 
 def as_text(name: object) -> str:
@@ -39,14 +44,30 @@ def panels(n_panels: int, ax: Axes | None = None, n_columns: int = MAX_COLUMNS) 
     return [figure.add_subplot(n_rows, n_columns, number + 1) for number in range(n_panels)]
 
 
-def draw_spots(ax: Axes, coordinates: np.ndarray, title: str, **style: Any) -> EllipseCollection:
-    """Discs that just cover the tissue at any figure size, with y pointing down as in images."""
-    points = coordinates[:, :2]
-    probes = points[:: max(1, len(points) // 2000)]
+def one_or_all(axes: list[Axes]) -> Axes | list[Axes]:
+    """What a plot returns."""
+    return axes[0] if len(axes) == 1 else axes
+
+
+def frame(ax: Axes, points: np.ndarray, margin: float, title: str) -> None:
+    """Show the points undistorted, with y pointing down as in images."""
+    (left, top), (right, bottom) = points.min(axis=0) - margin, points.max(axis=0) + margin
+    ax.set(xlim=(left, right), ylim=(bottom, top), aspect="equal", title=as_text(title))
+    ax.set_axis_off()
+
+
+def _diameter(points: np.ndarray) -> float:
+    """Of discs that just cover the tissue."""
+    tree = KDTree(points, balanced_tree=False, compact_nodes=False)
     # The third neighbour, since the nearest of scattered cells is much closer than their spacing.
-    spacing = KDTree(points).query(probes, [min(4, len(points))])[0]
-    diameter = 1.05 * float(np.median(spacing)) or 1.0
-    spots = EllipseCollection(
+    spacing = tree.query(points[:: max(1, len(points) // 2000)], [min(4, len(points))])[0]
+    return 1.05 * float(np.median(spacing)) or 1.0
+
+
+def _draw_discs(
+    ax: Axes, points: np.ndarray, diameter: float, values: np.ndarray, **style: Any
+) -> ScalarMappable:
+    discs = EllipseCollection(
         diameter,
         diameter,
         0,
@@ -54,64 +75,92 @@ def draw_spots(ax: Axes, coordinates: np.ndarray, title: str, **style: Any) -> E
         offsets=points,
         offset_transform=ax.transData,
         linewidths=0,
-        antialiased=len(points) < 50_000,
         rasterized=True,
-        **style,
+        **{"array" if values.ndim == 1 else "facecolors": values, **style},
     )
-    ax.add_collection(spots, autolim=False)
-    (left, top), (right, bottom) = points.min(axis=0) - diameter, points.max(axis=0) + diameter
-    ax.set(xlim=(left, right), ylim=(bottom, top), aspect="equal", title=as_text(title))
-    ax.set_axis_off()
-    return spots
+    ax.add_collection(discs, autolim=False)
+    return discs
 
 
-def draw_maps(
-    maps: pd.DataFrame,
-    coordinates: np.ndarray,
-    samples: np.ndarray,
-    unit: str,
-    style_for: Callable[[np.ndarray], dict[str, Any]],
-    ax: Axes | None = None,
-) -> list[Axes]:
-    """A panel with a colour bar for each column of `maps` and each section."""
-    n_sections = samples.max() + 1
-    axes = panels(maps.shape[1] * n_sections, ax, n_sections if n_sections > 1 else MAX_COLUMNS)
-    for number, panel in enumerate(axes):
-        column, section = divmod(number, n_sections)
-        values, spots = maps.iloc[:, column].to_numpy(), samples == section
-        style = {"array": values[spots], **style_for(values)}
-        drawn = draw_spots(panel, coordinates[spots], maps.columns[column], **style)
-        panel.figure.colorbar(drawn, ax=panel, shrink=0.6, label=unit)
-    return axes
+def _draw_pixels(
+    ax: Axes, points: np.ndarray, diameter: float, values: np.ndarray, **style: Any
+) -> ScalarMappable:
+    side = max(diameter / 4, np.ptp(points, axis=0).max() / MAX_RASTER_SIDE)
+    columns, rows = np.rint((points - points.min(axis=0)) / side).astype(int).T
+    spot_at = np.full((rows.max() + 1, columns.max() + 1), -1)
+    spot_at[rows, columns] = np.arange(len(points))
+    distance, nearest = ndimage.distance_transform_edt(spot_at < 0, return_indices=True)
+    image, is_bare = values[spot_at[*nearest]], distance > 0.7 * diameter / side + 0.5
+    image[is_bare] = np.nan if values.ndim == 1 else 0
+    (left, top), (right, bottom) = points.min(axis=0), points.max(axis=0)
+    return ax.imshow(image, extent=(left, right, bottom, top), origin="upper", **style)
 
 
-def category_colors(adata: AnnData, key: str, labels: pd.Categorical) -> list[str]:
-    """The colours in `uns[key + "_colors"]`, which are chosen and stored if there are too few."""
-    n_colors = len(labels.categories)
-    if len(adata.uns.get(key + keys.COLORS_SUFFIX, ())) >= n_colors:
-        return list(adata.uns[key + keys.COLORS_SUFFIX][:n_colors])
-    palette = palettes.default_20 if n_colors <= 20 else palettes.default_102
-    colors = [to_hex(palette[number % len(palette)]) for number in range(n_colors)]
-    if not adata.is_view:
-        adata.uns[key + keys.COLORS_SUFFIX] = colors
-    return colors
+@dataclass
+class Canvas:
+    """The sections of a tissue, and optionally the histology under them."""
 
+    table: AnnData
+    coordinates: np.ndarray
+    sections: Groups
+    image_key: str | bool = False
 
-def paint(labels: pd.Categorical, colors: list[str]) -> np.ndarray:
-    """The colour of each item; grey without a label."""
-    return to_rgba_array([*colors, MISSING_COLOR])[labels.codes]
+    @classmethod
+    def of(
+        cls,
+        data: Data,
+        key: str,
+        spatial_key: str | None,
+        sample_key: str | None,
+        image_key: str | bool = False,
+    ) -> Self:
+        """Keys left out are those with which the result `key` was made."""
+        table = spot_table(data)
+        spatial_key = spatial_key or run_setting(table, key, "spatial_key")
+        sample_key = sample_key or run_setting(table, key, "sample_key")
+        coordinates, sections = read_layout(table, spatial_key, sample_key)
+        return cls(table, coordinates[:, :2], sections, image_key)
 
+    @classmethod
+    def of_model(cls, model: TissueModel, data: Data | None) -> Self:
+        """As `model` reads `data`."""
+        tissue = model._tissue(data)
+        return cls(spot_table(model._data(data)), tissue.coordinates[:, :2], tissue.sections)
 
-def draw_legend(ax: Axes, labels: pd.Categorical, colors: list[str]) -> None:
-    """The key to the colours, right of the axes."""
-    ax.legend(
-        [plt.Line2D([], [], marker="o", linestyle="", color=color) for color in colors],
-        [as_text(name) for name in labels.categories],
-        loc="center left",
-        bbox_to_anchor=(1, 0.5),
-        ncols=max(1, -(-len(colors) // _LEGEND_ROWS)),
-        frameon=False,
-        fontsize="small",
-        handletextpad=0,
-        columnspacing=0.3,
-    )
+    def draw(
+        self, axes: list[Axes], values: np.ndarray, title: str, **style: Any
+    ) -> ScalarMappable:
+        """One section on each of `axes`. `values` are numbers, or spots × RGBA."""
+        parts = zip(axes, members(self.sections.codes), self.sections.names, strict=True)
+        for ax, spots, name in parts:
+            if self.image_key:
+                key = None if self.image_key is True else self.image_key
+                image, scale = read_image(self.table, spots, name, key)
+                height, width = np.array(image.shape[:2]) / scale
+                ax.imshow(image, extent=(0, width, height, 0), origin="upper", cmap="gray")
+                style = {"alpha": ALPHA_OVER_IMAGE, **style}
+            points = self.coordinates[spots]
+            draw = _draw_discs if len(spots) <= MAX_DISCS else _draw_pixels
+            diameter = _diameter(points)
+            drawn = draw(
+                ax, points, diameter * (0.8 if self.image_key else 1), values[spots], **style
+            )
+            frame(ax, points, diameter, f"{name}: {title}" if name else title)
+        return drawn
+
+    def draw_maps(
+        self,
+        maps: pd.DataFrame,
+        unit: str,
+        style_for: Callable[[np.ndarray], dict[str, Any]],
+        ax: Axes | None = None,
+    ) -> list[Axes]:
+        """A panel for each column of `maps` and each section, on one colour scale per column."""
+        n_sections = len(self.sections.names)
+        n_columns = n_sections if 1 < n_sections <= MAX_COLUMNS else MAX_COLUMNS
+        axes = panels(maps.shape[1] * n_sections, ax, n_columns)
+        for number, (title, column) in enumerate(maps.items()):
+            own, values = axes[number * n_sections :][:n_sections], column.to_numpy(float)
+            drawn = self.draw(own, values, str(title), **style_for(values))
+            own[-1].figure.colorbar(drawn, ax=own[-1], shrink=0.6, label=unit)
+        return axes

@@ -2,22 +2,24 @@
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from matplotlib.axes import Axes
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_key
-from tissuevi._inputs import read_coordinates, read_samples
+from tissuevi._inputs import Data
+from tissuevi.tl import domain_composition
 
-from ._canvas import MAX_COLUMNS, category_colors, draw_legend, draw_spots, paint, panels
+from ._canvas import MAX_COLUMNS, Canvas, as_text, one_or_all, panels
+from ._colors import category_colors, draw_legend, paint
 
 
 def domains(
-    adata: AnnData,
+    adata: Data,
     key: str = keys.DOMAIN,
     *,
     reference_key: str | None = None,
-    spatial_key: str = keys.SPATIAL,
+    image_key: str | bool = False,
+    spatial_key: str | None = None,
     sample_key: str | None = None,
     ax: Axes | None = None,
 ) -> Axes | list[Axes]:
@@ -31,38 +33,75 @@ def domains(
         The `obs` column of domains.
     reference_key
         Another `obs` column of labels, drawn beside them.
-    spatial_key
-        The coordinates in `obsm`.
-    sample_key
-        The `obs` column that names the sections; each gets a panel, in shared colours.
+    image_key
+        Draw over each section's image in `uns["spatial"]`: its name, or `True` for the sharpest.
+    spatial_key, sample_key
+        The coordinates, and the sections, each of which gets a panel in shared colours. By default
+        those that `tl.spatial_domains` was given.
     ax
         Where to draw a single panel.
 
     Returns
     -------
-    The axes, or a list of them if there are several panels.
+    matplotlib.axes.Axes
+        Or a list of them if there are several panels.
     """
-    check_key("key", key, adata.obs, "adata.obs")
-    if reference_key is not None:
-        check_key("reference_key", reference_key, adata.obs, "adata.obs")
-    columns = [key] if reference_key is None else [key, reference_key]
-    coordinates, samples = read_coordinates(adata, spatial_key), read_samples(adata, sample_key)
-    n_sections = samples.max() + 1
-    axes = panels(n_sections * len(columns), ax, 2 if reference_key else MAX_COLUMNS)
-
-    for offset, column in enumerate(columns):
-        labels = pd.Categorical(adata.obs[column])
+    canvas = Canvas.of(adata, key, spatial_key, sample_key, image_key)
+    columns = {"key": key} | ({} if reference_key is None else {"reference_key": reference_key})
+    for argument, column in columns.items():
+        check_key(argument, column, canvas.table.obs, "adata.obs")
+    n_panels = len(canvas.sections.names) * len(columns)
+    n_columns = 2 if reference_key and n_panels <= 6 else MAX_COLUMNS
+    axes = panels(n_panels, ax, n_columns)
+    for offset, column in enumerate(columns.values()):
+        labels, own = pd.Categorical(canvas.table.obs[column]), axes[offset :: len(columns)]
         colors = category_colors(adata, column, labels)
-        for section, panel in enumerate(axes[offset :: len(columns)]):
-            spots = np.flatnonzero(samples == section)
-            name = "" if sample_key is None else f"{adata.obs[sample_key].iloc[spots[0]]}: "
-            fill = paint(labels[spots], colors)
-            draw_spots(panel, coordinates[spots], name + column, facecolors=fill)
-        draw_legend(panel, labels, colors)
-    return axes[0] if len(axes) == 1 else axes
+        canvas.draw(own, paint(labels, colors), column)
+        draw_legend(own[:n_columns][-1], labels, colors)
+    return one_or_all(axes)
 
 
-def n_domains(adata: AnnData, key: str = keys.DOMAIN, *, ax: Axes | None = None) -> Axes:
+def confidence(
+    adata: Data,
+    key: str = keys.DOMAIN,
+    *,
+    image_key: str | bool = False,
+    spatial_key: str | None = None,
+    sample_key: str | None = None,
+    ax: Axes | None = None,
+) -> Axes | list[Axes]:
+    """Map how sure the model is of each spot's domain. The arguments are those of `domains`."""
+    canvas, column = (
+        Canvas.of(adata, key, spatial_key, sample_key, image_key),
+        key + keys.CONFIDENCE_SUFFIX,
+    )
+    check_key("key", column, canvas.table.obs, "adata.obs")
+    maps = canvas.table.obs[column].to_frame("confidence")
+    style = {"cmap": "viridis", "clim": (0.3, 1)}
+    return one_or_all(canvas.draw_maps(maps, "probability of the domain", lambda _: style, ax))
+
+
+def composition(
+    adata: Data, key: str = keys.DOMAIN, sample_key: str | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """Draw `tl.domain_composition` as one stacked bar per section, in the domains' colours."""
+    shares = domain_composition(adata, key, sample_key)
+    labels = pd.Categorical(shares.columns, shares.columns)
+    colors = category_colors(adata, key, labels)
+    is_new = ax is None
+    (ax,) = panels(1, ax)
+    if is_new:
+        ax.figure.set_size_inches(7, 1.5 + 0.25 * max(len(shares), min(len(colors), 18) - 4))  # type: ignore[union-attr]
+    rows, starts = np.arange(len(shares)), shares.cumsum(axis=1) - shares
+    for domain, color in zip(shares, colors, strict=True):
+        ax.barh(rows, shares[domain], left=starts[domain], color=color)
+    ax.set_yticks(rows, map(as_text, shares.index))
+    ax.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5), xlabel="share of spots")
+    draw_legend(ax, labels, colors)
+    return ax
+
+
+def n_domains(adata: Data, key: str = keys.DOMAIN, *, ax: Axes | None = None) -> Axes:
     """Plot the stability of each number of domains, and mark the one chosen.
 
     Other peaks of the curve are counts worth trying. It is stored by `tl.spatial_domains` when

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 from sklearn.manifold import TSNE
@@ -10,11 +9,12 @@ from sklearn.preprocessing import normalize
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_key, positions_of
-from tissuevi._inputs import Tissue, gene_identifiers, read_coordinates, read_samples
+from tissuevi._inputs import Data, gene_identifiers
 from tissuevi.convvae import SpatialConvVAE
 from tissuevi.tl import gamma_poisson_denoise
 
-from ._canvas import category_colors, draw_legend, draw_maps, paint, panels
+from ._canvas import Canvas, one_or_all, panels
+from ._colors import category_colors, draw_legend, paint
 
 MAX_EMBEDDED_GENES = 3000
 
@@ -24,16 +24,18 @@ def _signed(values: np.ndarray) -> dict:
     return {"cmap": "RdBu_r", "norm": CenteredNorm(halfrange=limit)}
 
 
-def _with_data(model: SpatialConvVAE, adata: AnnData | None) -> tuple[AnnData, Tissue]:
-    return model._data(adata), model._tissue(adata)
+def _modality_with(data: Data, column: str) -> Data:
+    found = next((part for part in getattr(data, "mod", {}).values() if column in part.var), data)
+    check_key("key", column, found.var, "adata.var")
+    return found
 
 
-def denoised_gene(model: SpatialConvVAE, gene: str, adata: AnnData | None = None) -> list[Axes]:
+def denoised_gene(model: SpatialConvVAE, gene: str, adata: Data | None = None) -> list[Axes]:
     """Map one gene three ways, on one scale: observed, denoised without space, and by `model`."""
-    adata, tissue = _with_data(model, adata)
-    column = positions_of(gene, gene_identifiers(adata.var), "the data's genes")
-    observed = tissue.values[:, column].toarray()[:, 0] / tissue.values.sum(axis=1).clip(min=1)
-    naive = gamma_poisson_denoise(adata, layer=model.get_setup_arg("layer"), gene_list=[gene])
+    (expression,) = model._tissue(adata).modalities
+    column = positions_of(gene, gene_identifiers(expression.var), "the data's genes")
+    observed = expression.columns(column).toarray()[:, 0] / expression.totals.clip(min=1)
+    naive = gamma_poisson_denoise(expression.source, layer=expression.layer, gene_list=[gene])
     spatial = model.get_normalized_expression(adata, gene_list=[gene])
     maps = pd.DataFrame(
         np.column_stack([1e4 * observed, naive, spatial]),
@@ -41,32 +43,33 @@ def denoised_gene(model: SpatialConvVAE, gene: str, adata: AnnData | None = None
     )
     top = np.quantile(maps.iloc[:, 1:], 0.995)
     style = {"cmap": "magma", "clim": (0, top)}
-    return draw_maps(maps, tissue.coordinates, tissue.samples, "per 10,000 counts", lambda _: style)
+    return Canvas.of_model(model, adata).draw_maps(maps, "per 10,000 counts", lambda _: style)
 
 
 def modules(
-    adata: AnnData,
+    adata: Data,
     key: str = keys.SPATIAL,
     *,
-    spatial_key: str = keys.SPATIAL,
+    spatial_key: str | None = None,
     sample_key: str | None = None,
 ) -> list[Axes]:
     """Map the score of each gene module. `key` is the `key_added` of `tl.gene_patterns`."""
-    check_key("key", key + keys.MODULE_SCORES_SUFFIX, adata.obsm, "adata.obsm")
-    scores = adata.obsm[key + keys.MODULE_SCORES_SUFFIX]
+    genes = _modality_with(adata, key + keys.MODULE_SUFFIX)
+    scores = genes.obsm[key + keys.MODULE_SCORES_SUFFIX]
     if scores.shape[1] == 0:
         raise ValueError("No gene has a spatial pattern, so there are no modules to draw.")
-    sizes = adata.var[key + keys.MODULE_SUFFIX].value_counts()
+    sizes = genes.var[key + keys.MODULE_SUFFIX].value_counts()
     maps = scores.rename(columns=lambda name: f"module {name} ({sizes.get(name, 0)} genes)")
-    coordinates, samples = read_coordinates(adata, spatial_key), read_samples(adata, sample_key)
-    return draw_maps(maps, coordinates, samples, "log2 fold change", _signed)
+    return Canvas.of(adata, key, spatial_key, sample_key).draw_maps(
+        maps, "log2 fold change", _signed
+    )
 
 
 def saliency(
     model: SpatialConvVAE,
     latent_dim: int | None = None,
     gene: str | None = None,
-    adata: AnnData | None = None,
+    adata: Data | None = None,
     *,
     ax: Axes | None = None,
 ) -> Axes | list[Axes]:
@@ -74,18 +77,16 @@ def saliency(
     values = model.get_saliency(latent_dim, gene, adata)
     title = "length of the latent" if latent_dim is None else f"latent {latent_dim}"
     maps = values.to_frame(title if gene is None else f"{gene}: {title}")
-    _, tissue = _with_data(model, adata)
-    axes = draw_maps(maps, tissue.coordinates, tissue.samples, "saliency", _signed, ax)
-    return axes[0] if len(axes) == 1 else axes
+    return one_or_all(Canvas.of_model(model, adata).draw_maps(maps, "saliency", _signed, ax))
 
 
-def gene_embedding(adata: AnnData, key: str = keys.SPATIAL, *, ax: Axes | None = None) -> Axes:
+def gene_embedding(adata: Data, key: str = keys.SPATIAL, *, ax: Axes | None = None) -> Axes:
     """Draw a t-SNE of the latents of the genes in modules, at most the 3,000 strongest.
 
     `key` is the `key_added` of `tl.gene_patterns`.
     """
     column = key + keys.MODULE_SUFFIX
-    check_key("key", column, adata.var, "adata.var")
+    adata = _modality_with(adata, column)
     labels = pd.Categorical(adata.var[column])
     strongest = np.argsort(-adata.var[key + keys.SCORE_SUFFIX].to_numpy())
     genes = strongest[labels.codes[strongest] >= 0][:MAX_EMBEDDED_GENES]

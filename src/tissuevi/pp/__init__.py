@@ -1,6 +1,5 @@
-"""Preprocessing: expression features, the spatial graph and images."""
+"""Preprocessing: the spatial graph, and the steps that the models run themselves."""
 
 from ._graph import spatial_graph
-from ._image import attach_image
 
-__all__ = ["attach_image", "spatial_graph"]
+__all__ = ["spatial_graph"]

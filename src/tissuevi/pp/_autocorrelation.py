@@ -1,7 +1,11 @@
 """How much neighbours resemble each other, and over what distance."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
+
+from tissuevi._inputs import membership
 
 from ._graph import diffusion, neighbor_mean
 
@@ -19,26 +23,35 @@ def column_moments(values: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
     return mean, (mean_square - mean**2).clip(min=0)
 
 
-def morans_i(values: sparse.csr_array, graph: sparse.csr_array) -> np.ndarray:
-    """Moran's I of each column, with row-normalised weights; 0 for a constant column."""
-    n_spots = values.shape[0]
-    mean, variance = column_moments(values)
+def morans_i(
+    values: sparse.csr_array, graph: sparse.csr_array, groups: np.ndarray | None = None
+) -> np.ndarray:
+    """Moran's I of each column, with row-normalised weights; 0 for a constant column.
+
+    Values count from the mean of their own group, so a difference between groups adds nothing.
+    """
     weights = neighbor_mean(graph)
-    products = np.zeros(values.shape[1])
+    summing = membership(np.zeros(values.shape[0], int) if groups is None else groups).astype(float)
+    sums, lagged = ((rows @ values).toarray() for rows in (summing, summing @ weights))
+    means = sums / summing.sum(axis=1).clip(min=1)[:, None]
+    products = -(means * lagged).sum(axis=0)
     # In blocks, because the neighbour means are several times denser than the values.
-    for start in range(0, n_spots, 1024):
+    for start in range(0, values.shape[0], 1024):
         spots = slice(start, start + 1024)
         products += (weights[spots] @ values).multiply(values[spots]).sum(axis=0, dtype=np.float64)
-    covariance = (products - mean * (weights.sum(axis=0, dtype=np.float64) @ values)) / n_spots
-    return np.divide(covariance, variance, out=np.zeros_like(variance), where=variance > 0)
+    total = np.bincount(values.indices, values.data.astype(np.float64) ** 2, values.shape[1])
+    squares = total - (means * sums).sum(axis=0)
+    return np.divide(products, squares, out=np.zeros_like(squares), where=squares > 1e-10 * total)
 
 
-def measure_smoothing(components: np.ndarray, graph: sparse.csr_array) -> int:
+def measure_smoothing(modalities: Sequence[np.ndarray], graph: sparse.csr_array) -> int:
     """How many diffusion steps beyond the nearest neighbours best predict a left-out spot.
 
-    Deep spots on thin structures give 0. Noisy single cells in broad regions give the maximum.
+    Each modality is given as its principal components. Deep spots on thin structures give 0.
+    Noisy single cells in broad regions give the maximum.
     """
-    components = components[:, :_N_PROBED_COMPONENTS].astype(np.float64)
+    leading = [each[:, :_N_PROBED_COMPONENTS].astype(np.float64) for each in modalities]
+    components = np.hstack([each / np.linalg.norm(each) for each in leading])
     step = diffusion(graph)
     probes = np.arange(0, len(components), -(-len(components) // _MAX_PROBES))
     observed, reach, best = components[probes], step[probes], 0.0

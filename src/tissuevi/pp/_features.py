@@ -1,6 +1,7 @@
 """Turn counts into model inputs, in a way that can be stored and applied to other sections."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,7 +13,7 @@ from scipy import sparse
 from torch import Tensor
 
 from tissuevi._checks import preview
-from tissuevi._inputs import DataType, Tissue, gene_identifiers
+from tissuevi._inputs import DataType, gene_identifiers, membership
 from tissuevi._sparse import ShiftedSparse, SparseMatrix, leading_eigenvectors
 
 from ._autocorrelation import column_moments, morans_i
@@ -21,6 +22,7 @@ CLIP = 10.0
 MAX_MISSING_SHARE = 0.1
 # A gene seen in fewer spots says nothing about regions, and would dominate once scaled.
 MIN_SPOTS_PER_GENE = 3
+MIN_TREND_GENES = 20
 
 
 def _log_normalize(counts: sparse.csr_array, totals: np.ndarray, target: float) -> sparse.csr_array:
@@ -30,22 +32,52 @@ def _log_normalize(counts: sparse.csr_array, totals: np.ndarray, target: float) 
 
 
 def _seurat_variance(counts: sparse.csr_array) -> np.ndarray:
+    """Each gene's variance over the trend, or 0 for genes too rare to fit the trend on."""
     import scanpy as sc
 
-    try:
-        table = sc.pp.highly_variable_genes(
-            AnnData(sparse.csr_matrix(counts)),
-            flavor="seurat_v3",
-            n_top_genes=counts.shape[1],
-            check_values=False,
-            inplace=False,
-        )
-    except ValueError as error:
-        raise ValueError(
-            "Seurat v3's trend fit failed on these counts, as it does when most genes are nearly "
-            "empty. Remove rare genes with scanpy.pp.filter_genes, or use preset='default'."
-        ) from error
-    return table["variances_norm"].to_numpy()
+    mean, variance = column_moments(counts)
+    merit, n_spots_seen = np.zeros(len(mean)), np.bincount(counts.indices, minlength=len(mean))
+    # Loess is singular where a large share of the genes have the same mean, as rare genes do.
+    for min_spots in (0, MIN_SPOTS_PER_GENE, 10, 30):
+        if len(genes := np.flatnonzero(n_spots_seen >= min_spots)) < MIN_TREND_GENES:
+            break
+        with suppress(ValueError):
+            merit[genes] = sc.pp.highly_variable_genes(
+                AnnData(sparse.csr_matrix(counts[:, genes])),
+                flavor="seurat_v3",
+                n_top_genes=len(genes),
+                check_values=False,
+                inplace=False,
+            )["variances_norm"]
+            return merit
+    # No trend can be fitted, so Poisson noise stands in for it.
+    return variance / mean.clip(min=1e-12)
+
+
+@dataclass
+class Logged:
+    """The model's genes after library size and logarithm.
+
+    `is_present` marks the genes that the data has, and `depth` is each spot's library size over
+    the typical one.
+    """
+
+    values: sparse.csr_array
+    is_present: np.ndarray
+    depth: np.ndarray
+
+    def means(self, groups: np.ndarray | None = None) -> np.ndarray:
+        """Groups × genes."""
+        summing = membership(np.zeros(len(self.depth), int) if groups is None else groups)
+        return (summing.astype(float) @ self.values).toarray() / summing.sum(axis=1)[:, None]
+
+
+@dataclass
+class Effects:
+    """Groups × genes: a logged value `y` is corrected to `gain * y + shift`."""
+
+    gains: np.ndarray
+    shifts: np.ndarray
 
 
 @dataclass
@@ -64,6 +96,8 @@ class FeatureMap:
         The median library size in the training data.
     mean, scale
         What standardises each selected gene.
+    spread
+        The root mean square of the standardised values: 1, unless the data is used as given.
     """
 
     genes: list[str]
@@ -73,25 +107,26 @@ class FeatureMap:
     typical_total: float
     mean: np.ndarray
     scale: np.ndarray
+    spread: float
 
     @classmethod
     def fit(
         cls,
-        tissue: Tissue,
+        values: sparse.csr_array,
+        genes: pd.Index,
         data_type: DataType,
         graph: sparse.csr_array,
+        batches: np.ndarray | None,
         *,
         n_top_genes: int,
         selection: str,
         target_sum: float | None,
     ) -> Self:
-        """Fit to `tissue`. A `target_sum` of `None` takes the median library size."""
-        genes = gene_identifiers(tissue.var)
-        values, typical_total = tissue.values, 1.0
-        shares = np.zeros(len(genes))
+        """Fit to a sample of spots. A `target_sum` of `None` takes the median library size."""
+        counts, typical_total, shares = values, 1.0, np.zeros(len(genes))
         if data_type == "normalized":
             target_sum = None
-        else:
+        elif values.nnz:
             totals = values.sum(axis=1, dtype=np.float64)
             shares = values.sum(axis=0, dtype=np.float64) / totals.sum()
             typical_total = float(np.median(totals[totals > 0]))
@@ -107,21 +142,24 @@ class FeatureMap:
             raise ValueError("Fewer than two genes vary between spots. Pass more genes.")
         if len(selected) > n_top_genes:
             if selection == "seurat_v3" and data_type != "normalized":
-                merit = _seurat_variance(tissue.values)
+                merit = _seurat_variance(counts)
+            elif selection == "autocorrelation":
+                merit = morans_i(values, graph, batches)
             else:
-                merit = morans_i(values, graph) if selection == "autocorrelation" else variance
+                merit = variance
             selected = selected[np.sort(np.argsort(-merit[selected], kind="stable")[:n_top_genes])]
 
         scale = np.ones(len(genes)) if target_sum is None else np.sqrt(variance)
         mean, scale = mean[selected].astype(np.float32), scale[selected].astype(np.float32)
-        return cls(genes.tolist(), shares, selected, target_sum, typical_total, mean, scale)
+        spread = float(np.sqrt(np.mean(variance[selected] / scale**2)))
+        return cls(genes.tolist(), shares, selected, target_sum, typical_total, mean, scale, spread)
 
     @property
     def model_genes(self) -> pd.Index:
         """The names of the selected genes."""
         return pd.Index(self.genes)[self.selected]
 
-    def locate(self, var: pd.DataFrame) -> np.ndarray:
+    def locate(self, var: pd.DataFrame, *, warn: bool = False) -> np.ndarray:
         """The column of each training gene in other data, or -1. Refuses too many gaps."""
         columns = gene_identifiers(var).get_indexer(self.genes)
         missing = self.model_genes[columns[self.selected] < 0]
@@ -131,28 +169,39 @@ class FeatureMap:
                 f"{message}: {preview(missing)}. At most {MAX_MISSING_SHARE:.0%} may be. Name the "
                 "genes as in the training data, or train on the genes that both have."
             )
-        if len(missing):
+        if warn and len(missing):
             warnings.warn(f"{message} and count as average: {preview(missing)}.", stacklevel=2)
         return columns
 
-    def transform(self, tissue: Tissue) -> tuple[ShiftedSparse, np.ndarray]:
-        """The standardised genes, and each spot's library size over the typical one."""
-        columns = self.locate(tissue.var)
-        is_present = columns[self.selected] >= 0
+    def logged(self, values: sparse.csr_array, columns: np.ndarray) -> Logged:
+        """The model's genes in some spots, where `columns` comes from `locate`."""
         # The trip through CSC sorts each row, so that sums round alike for any order of the genes.
-        values = tissue.values[:, columns[self.selected].clip(min=0)].tocsc().tocsr()
-        depth, limit = np.ones(values.shape[0]), np.inf
+        chosen = values.tocsc()[:, columns[self.selected].clip(min=0)].tocsr()
+        depth = np.ones(values.shape[0])
         if self.target_sum is not None:
-            is_known = np.isin(np.arange(tissue.values.shape[1]), columns)
-            totals = tissue.values @ is_known.astype(float) / self.shares[columns >= 0].sum()
-            values = _log_normalize(values, totals, self.target_sum)
-            depth, limit = totals / self.typical_total, CLIP
+            is_known = np.isin(np.arange(values.shape[1]), columns)
+            totals = values @ is_known.astype(float) / self.shares[columns >= 0].sum()
+            chosen = _log_normalize(chosen, totals, self.target_sum)
+            depth = totals / self.typical_total
+        return Logged(chosen, columns[self.selected] >= 0, depth)
 
-        gene = values.indices
-        at_zero = (-self.mean / self.scale).clip(-limit, limit) * is_present
-        scaled = ((values.data - self.mean[gene]) / self.scale[gene]).clip(-limit, limit)
-        values.data = (scaled - at_zero[gene]) * is_present[gene]
-        return ShiftedSparse(SparseMatrix.from_scipy(values), torch.tensor(at_zero)), depth
+    def standardize(
+        self, logged: Logged, effects: Effects | None = None, groups: np.ndarray | None = None
+    ) -> ShiftedSparse:
+        """Scale the genes, after correcting each spot by its group's row of `effects`."""
+        values, limit = logged.values, np.inf if self.target_sum is None else CLIP
+        effects = effects or Effects(np.ones_like(self.mean)[None], np.zeros_like(self.mean)[None])
+        groups = np.zeros(values.shape[0], np.intp) if groups is None else groups
+        slopes = (effects.gains / self.scale * logged.is_present).ravel()
+        unclipped = (effects.shifts - self.mean) / self.scale * logged.is_present
+        at_zero = unclipped.clip(-limit, limit)
+
+        entry = values.indices + np.repeat(groups * len(self.mean), np.diff(values.indptr))
+        scaled = (values.data * slopes[entry] + unclipped.ravel()[entry]).clip(-limit, limit)
+        scaled -= at_zero.ravel()[entry]
+        matrix = sparse.csr_array((scaled, values.indices, values.indptr), shape=values.shape)
+        shifts = torch.tensor(at_zero)
+        return ShiftedSparse(SparseMatrix.from_scipy(matrix), shifts, torch.tensor(groups))
 
 
 @dataclass
@@ -180,6 +229,6 @@ class Components:
         """Spots × components."""
         return genes @ torch.tensor(self.loadings / self.unit)
 
-    def restore(self, scores: np.ndarray, genes: np.ndarray) -> np.ndarray:
+    def restore(self, scores: np.ndarray, genes: np.ndarray | slice) -> np.ndarray:
         """The standardised values of the `genes` columns that `scores` stand for."""
         return scores @ (self.loadings[genes] * self.unit).T

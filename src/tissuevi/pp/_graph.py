@@ -4,10 +4,12 @@ import numpy as np
 from anndata import AnnData
 from scipy import sparse
 from scipy.spatial import KDTree
+from torch import Tensor
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_count
-from tissuevi._inputs import Tissue, read_coordinates, read_samples
+from tissuevi._inputs import Tissue, members, read_layout
+from tissuevi._sparse import SparseMatrix
 
 # Distances this close count as equal, so that units and rounding do not pick the neighbours.
 TIE_TOLERANCE = 1e-3
@@ -19,25 +21,39 @@ MAX_WITHIN_RADIUS = 1000
 DIFFUSION_RATE = 0.7
 
 
+def _section_distances(points: np.ndarray, n_neighbors: int) -> sparse.csr_array:
+    tree = KDTree(points, balanced_tree=False, compact_nodes=False)
+    last = min(n_neighbors, len(points) - 1)
+    # Asked in the tree's own order, which is several times faster than a scattered one.
+    pending, reach, edges = tree.indices.astype(np.int32), None, []
+    for n_found in np.minimum([n_neighbors + 2, n_neighbors + MAX_TIES], len(points)):
+        distances, found = tree.query(points[pending], n_found, workers=-1)
+        if reach is None:
+            reach = distances[:, last] * (1 + TIE_TOLERANCE)
+            if reach.any():
+                reach = np.minimum(reach, GAP_FACTOR * np.median(reach[reach > 0]))
+        linked = distances <= reach[:, None]
+        may_have_more = linked[:, -1] & (len(edges) == 0)
+        linked &= (found != pending[:, None]) & ~may_have_more[:, None]
+        spots = np.repeat(pending, linked.sum(axis=1))
+        edges.append((distances[linked], spots, found[linked].astype(np.int32)))
+        pending, reach = pending[may_have_more], reach[may_have_more]
+    lengths, rows, columns = map(np.concatenate, zip(*edges, strict=True))
+    return sparse.csr_array((lengths, (rows, columns)), shape=(len(points), len(points)))
+
+
 def nearest_distances(
     coordinates: np.ndarray, samples: np.ndarray, n_neighbors: int
 ) -> sparse.csr_array:
     """Row `i` holds the distances to the neighbours of spot `i`; zeros are stored."""
     check_count("n_neighbors", n_neighbors)
-    edges = [(np.empty(0), np.empty(0, np.intp), np.empty(0, np.intp))]
-    for sample in np.unique(samples):
-        spots = np.flatnonzero(samples == sample)
-        if len(spots) == 1:
-            continue
-        points = coordinates[spots]
-        n_found = min(n_neighbors + MAX_TIES, len(spots))
-        distances, found = KDTree(points).query(points, n_found, workers=-1)
-        reach = distances[:, min(n_neighbors, n_found - 1)]
-        if reach.any():
-            reach = np.minimum(reach, GAP_FACTOR * np.median(reach[reach > 0]))
-        is_other = found != np.arange(len(spots))[:, None]
-        linked = is_other & (distances <= reach[:, None] * (1 + TIE_TOLERANCE))
-        edges.append((distances[linked], spots[linked.nonzero()[0]], spots[found[linked]]))
+    if not samples.any():
+        return _section_distances(coordinates, n_neighbors)
+    edges = [(np.empty(0), np.empty(0, np.int32), np.empty(0, np.int32))]
+    for spots in members(samples):
+        if len(spots) > 1:
+            own = _section_distances(coordinates[spots], n_neighbors).tocoo()
+            edges.append((own.data, *spots.astype(np.int32)[np.stack(own.coords)]))
     lengths, rows, columns = map(np.concatenate, zip(*edges, strict=True))
     return sparse.csr_array((lengths, (rows, columns)), shape=(len(samples), len(samples)))
 
@@ -69,11 +85,12 @@ def links(graph: sparse.csr_array) -> sparse.csr_array:
 
 def tissue_graph(tissue: Tissue, n_neighbors: int, *, symmetric: bool) -> sparse.csr_array:
     """The user's graph, or else the nearest neighbours: unweighted, within sections, no loops."""
+    samples = tissue.sections.codes
     if tissue.graph is None:
-        graph = links(nearest_distances(tissue.coordinates, tissue.samples, n_neighbors))
+        graph = links(nearest_distances(tissue.coordinates, samples, n_neighbors))
     else:
         rows, columns = tissue.graph.nonzero()
-        keep = (rows != columns) & (tissue.samples[rows] == tissue.samples[columns])
+        keep = (rows != columns) & (samples[rows] == samples[columns])
         ones = np.ones(keep.sum(), dtype=np.float32)
         graph = sparse.csr_array((ones, (rows[keep], columns[keep])), shape=tissue.graph.shape)
     return graph.maximum(graph.T).tocsr() if symmetric else graph
@@ -81,31 +98,36 @@ def tissue_graph(tissue: Tissue, n_neighbors: int, *, symmetric: bool) -> sparse
 
 def neighbor_mean(graph: sparse.csr_array) -> sparse.csr_array:
     """The matrix that averages over neighbours. A spot without any stands in for them."""
-    degree = graph.sum(axis=1)
-    graph = graph + sparse.diags_array(degree == 0, dtype=np.float32)
-    return (sparse.diags_array(1 / np.maximum(degree, 1)) @ graph).tocsr()
+    if (is_alone := np.diff(graph.indptr) == 0).any():
+        graph = graph + sparse.diags_array(is_alone, dtype=np.float32)
+    degree = np.diff(graph.indptr)
+    weights = np.repeat((1 / degree).astype(np.float32), degree)
+    return sparse.csr_array((weights, graph.indices, graph.indptr), shape=graph.shape)
 
 
 def diffusion(graph: sparse.csr_array) -> sparse.csr_array:
     """The matrix of one smoothing step, which moves each spot towards its neighbours' mean."""
-    stay = sparse.eye_array(graph.shape[0], dtype=np.float32)
-    return (DIFFUSION_RATE * neighbor_mean(graph) + (1 - DIFFUSION_RATE) * stay).tocsr()
+    stay = sparse.eye_array(graph.shape[0], dtype=np.float32, format="csr")
+    return DIFFUSION_RATE * neighbor_mean(graph) + (1 - DIFFUSION_RATE) * stay
 
 
-def compact_tiles(coordinates: np.ndarray, samples: np.ndarray, size: int) -> list[np.ndarray]:
-    """Split the spots into compact groups of at most `size`, by halving the longer side."""
-    check_count("batch_size", size, minimum=4)
-    # A further axis, longer than any other, makes the first cuts run between sections.
-    points = np.column_stack([coordinates, 2 * np.ptp(coordinates, axis=0).max() * samples])
-    tiles, pending = [], [np.arange(len(points))]
-    while pending:
-        spots = pending.pop()
-        if len(spots) <= size:
-            tiles.append(np.sort(spots))
-        else:
-            along = points[spots, np.ptp(points[spots], axis=0).argmax()]
-            pending += np.array_split(spots[along.argpartition(len(spots) // 2)], 2)
-    return tiles
+class Smoothing:
+    """Diffusion of tensors over a symmetric `graph`."""
+
+    def __init__(self, graph: sparse.csr_array) -> None:
+        self.graph, self._step = graph, SparseMatrix.from_scipy(diffusion(graph))
+
+    def __call__(self, values: Tensor, n_steps: int) -> Tensor:
+        """Spots × columns after `n_steps` steps."""
+        self._step = self._step.to(values.device)
+        for _ in range(n_steps):
+            values = self._step @ values
+        return values
+
+
+def among(graph: sparse.csr_array, spots: np.ndarray) -> sparse.csr_array:
+    """The links between the ascending `spots`."""
+    return graph if len(spots) == graph.shape[0] else graph[spots][:, spots]
 
 
 def spatial_graph(
@@ -136,8 +158,8 @@ def spatial_graph(
     key_added
         The prefix of the keys written.
     """
-    coordinates, samples = read_coordinates(adata, spatial_key), read_samples(adata, sample_key)
-    distances = nearest_distances(coordinates, samples, n_neighbors)
+    coordinates, sections = read_layout(adata, spatial_key, sample_key)
+    distances = nearest_distances(coordinates, sections.codes, n_neighbors)
     connectivities_key = key_added + keys.CONNECTIVITIES_SUFFIX
     distances_key = key_added + keys.DISTANCES_SUFFIX
     adata.obsp[connectivities_key] = sparse.csr_matrix(links(distances), copy=True)

@@ -1,5 +1,6 @@
 """Tools that work on an AnnData."""
 
+from ._biology import domain_composition, domain_markers
 from ._denoise import gamma_poisson_denoise
 from ._domains import spatial_domains
 from ._genes import gene_patterns
@@ -7,6 +8,8 @@ from ._metrics import domain_metrics
 from ._refine import refine_labels
 
 __all__ = [
+    "domain_composition",
+    "domain_markers",
     "domain_metrics",
     "gamma_poisson_denoise",
     "gene_patterns",

@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.special import gammaln, xlogy
 
 from tissuevi._checks import positions_of
-from tissuevi._inputs import gene_identifiers, read_values
+from tissuevi._inputs import gene_identifiers, read_expression
 from tissuevi._tables import empty_table, library_sizes
 
 _SHAPES = np.geomspace(1e-3, 1e4, 85)
@@ -73,14 +73,22 @@ def gamma_poisson_denoise(
     -------
     The posterior means, spots × genes.
     """
-    counts, genes = read_values(adata, layer, "counts"), adata.var_names
-    sizes = counts.sum(axis=1, dtype=np.float64)
+    expression, positions = read_expression(adata, layer), np.arange(adata.n_vars)
     if gene_list is not None:
         positions = positions_of(gene_list, gene_identifiers(adata.var), "the data's genes")
-        counts, genes = counts[:, positions], genes[positions]
+    table = empty_table(adata.n_obs, len(positions))
+    expression.check()
+    counts, genes, sizes = (
+        expression.columns(positions),
+        adata.var_names[positions],
+        expression.totals,
+    )
     scale = library_sizes(library_size, sizes)
-    table = counts.toarray(out=empty_table(*counts.shape))
+    counts.toarray(out=table)
     shape, mean = _fit_priors(counts.tocsc(), sizes)
-    for row, size, target in zip(table, sizes, scale, strict=True):
-        row[:] = (row + shape) * (target * mean) / (shape + size * mean)
+    step = max(100_000 // len(genes), 1)
+    for start in range(0, len(table), step):
+        rows = slice(start, start + step)
+        table[rows] += shape
+        table[rows] *= scale[rows, None] * mean / (shape + sizes[rows, None] * mean)
     return pd.DataFrame(table, index=adata.obs_names, columns=genes, copy=False)

@@ -1,25 +1,29 @@
 """Tissue domains in one call."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from anndata import AnnData
+from mudata import MuData
 
 from tissuevi import _constants as keys
-from tissuevi._inputs import DataType
+from tissuevi._inputs import Data, modalities_of
+from tissuevi._runs import record_run
 from tissuevi.cluster import Method, check_request
 from tissuevi.gaaest import GAAEST
 
 
 def spatial_domains(
-    adata: AnnData,
+    adata: Data,
     n_domains: int | None = None,
     *,
     key_added: str = keys.DOMAIN,
-    layer: str | None = None,
+    layer: Any = None,
     spatial_key: str = keys.SPATIAL,
     sample_key: str | None = None,
+    batch_key: str | None = None,
     connectivity_key: str | None = None,
-    data_type: DataType = "counts",
+    data_type: Any = "counts",
+    modalities: Sequence[str] | None = None,
     method: Method | None = None,
     train_kwargs: dict[str, Any] | None = None,
     **model_kwargs: Any,
@@ -29,14 +33,15 @@ def spatial_domains(
     Parameters
     ----------
     adata
-        Gains `obs[key_added]`, `obs[key_added + "_confidence"]` and `obsm["X_gaaest"]`; also
-        `uns[key_added + "_stability"]` if the count is chosen automatically.
+        An AnnData or MuData. Gains `obs[key_added]`, `obs[key_added + "_confidence"]`,
+        `obsm["X_gaaest"]` and `uns[key_added + "_params"]`, which tells plots and markers the keys
+        given here; also `uns[key_added + "_stability"]` if the count is chosen automatically.
     n_domains, method
         See `GAAEST.find_domains`.
     key_added
         The `obs` column for the domains.
-    layer, spatial_key, sample_key, connectivity_key, data_type
-        See `GAAEST.setup_anndata`.
+    layer, spatial_key, sample_key, batch_key, connectivity_key, data_type, modalities
+        See `GAAEST.setup_anndata` and, for a MuData, `GAAEST.setup_mudata`.
     train_kwargs
         Passed to `GAAEST.train`.
     **model_kwargs
@@ -44,9 +49,13 @@ def spatial_domains(
     """
     check_request(n_domains, method or "consensus", adata.n_obs)
     data = adata.copy() if adata.is_view else adata
-    GAAEST.setup_anndata(
-        data, layer, spatial_key, sample_key, connectivity_key=connectivity_key, data_type=data_type
-    )
+    setup = layer, spatial_key, sample_key, batch_key, connectivity_key, data_type
+    if isinstance(data, MuData):
+        GAAEST.setup_mudata(data, *setup, modalities)
+    elif modalities is None:
+        GAAEST.setup_anndata(data, *setup)
+    else:
+        raise ValueError("modalities= goes with a MuData.")
     model = GAAEST(data, **model_kwargs)
     model.train(**(train_kwargs or {}))
     domains = model.find_domains(n_domains, method=method)
@@ -55,6 +64,11 @@ def spatial_domains(
     adata.obs[key_added] = domains.array
     adata.obs[key_added + keys.CONFIDENCE_SUFFIX] = probabilities.max(axis=1)
     adata.obsm[keys.SPOT_LATENT] = model.get_latent_representation()
+    slots = {"spatial_key": spatial_key, "sample_key": sample_key or batch_key}
+    record_run(adata, key_added, **slots)
+    used = modalities_of(adata, model.registry["setup_args"].get("modalities")).values()
+    for part, expression in zip(used, model._tissue().modalities, strict=True):
+        record_run(part, key_added, **slots, layer=expression.layer, data_type=expression.data_type)
     # Colours or a curve left by an earlier run would describe other domains.
     for suffix in (keys.COLORS_SUFFIX, keys.STABILITY_SUFFIX):
         adata.uns.pop(key_added + suffix, None)

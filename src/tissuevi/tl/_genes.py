@@ -2,18 +2,20 @@
 
 from typing import Any
 
-from anndata import AnnData
+from mudata import MuData
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_count
-from tissuevi._inputs import gene_identifiers
+from tissuevi._inputs import Data, gene_identifiers, modalities_of
+from tissuevi._runs import record_run
+from tissuevi.base import modality_names
 from tissuevi.convvae import SpatialConvVAE
 from tissuevi.convvae._grid import GridKind
 from tissuevi.convvae._significance import FDR
 
 
 def gene_patterns(
-    adata: AnnData,
+    adata: Data,
     n_modules: int | None = None,
     *,
     key_added: str = keys.SPATIAL,
@@ -23,6 +25,7 @@ def gene_patterns(
     grid: GridKind = "auto",
     bin_size: float | None = None,
     image_key: str | None = None,
+    modality: str | None = None,
     train_kwargs: dict[str, Any] | None = None,
     **model_kwargs: Any,
 ) -> SpatialConvVAE:
@@ -32,34 +35,41 @@ def gene_patterns(
     ----------
     adata
         Gains `varm["X_convvae"]`; the `var` columns `key_added` + `"_score"`, `"_pval"`, `"_qval"`
-        and `"_module"`; and `obsm[key_added + "_module_scores"]`.
+        and `"_module"`; `obsm[key_added + "_module_scores"]`; and `uns[key_added + "_params"]`.
     n_modules
         See `SpatialConvVAE.find_modules`.
     key_added
         The prefix of the keys written.
     layer, spatial_key, sample_key, grid, bin_size, image_key
         See `SpatialConvVAE.setup_anndata`.
+    modality
+        In a MuData, the modality to model and to write to; by default `"rna"`.
     train_kwargs
         Passed to `SpatialConvVAE.train`.
     **model_kwargs
         Passed to `SpatialConvVAE`, such as `preset` and `seed`.
     """
+    names = modality_names(adata, modality) if isinstance(adata, MuData) else None
+    target = next(iter(modalities_of(adata, names and names[:1]).values()))
     if n_modules is not None:
-        check_count("n_modules", n_modules, maximum=adata.n_vars)
+        check_count("n_modules", n_modules, maximum=target.n_vars)
     data = adata.copy() if adata.is_view else adata
-    SpatialConvVAE.setup_anndata(
-        data, layer, spatial_key, sample_key, grid=grid, bin_size=bin_size, image_key=image_key
-    )
+    setup = layer, spatial_key, sample_key, grid, bin_size, image_key
+    if names is None:
+        SpatialConvVAE.setup_anndata(data, *setup)
+    else:
+        SpatialConvVAE.setup_mudata(data, *setup, names)
     model = SpatialConvVAE(data, **model_kwargs)
     model.train(**(train_kwargs or {}))
     genes = model.get_spatial_genes()
-    patterned = gene_identifiers(adata.var)[genes["qval"].to_numpy() <= FDR]
+    patterned = gene_identifiers(target.var)[genes["qval"].to_numpy() <= FDR]
     modules = model.find_modules(n_modules, gene_list=patterned)
 
     for name, column in genes.items():
-        adata.var[f"{key_added}_{name}"] = column.to_numpy()
-    adata.var[key_added + keys.MODULE_SUFFIX] = modules.array
-    adata.varm[keys.GENE_LATENT] = model.get_latent_representation()
-    adata.obsm[key_added + keys.MODULE_SCORES_SUFFIX] = model.get_module_scores()
-    adata.uns.pop(key_added + keys.MODULE_SUFFIX + keys.COLORS_SUFFIX, None)
+        target.var[f"{key_added}_{name}"] = column.to_numpy()
+    target.var[key_added + keys.MODULE_SUFFIX] = modules.array
+    target.varm[keys.GENE_LATENT] = model.get_latent_representation()
+    target.obsm[key_added + keys.MODULE_SCORES_SUFFIX] = model.get_module_scores()
+    record_run(target, key_added, spatial_key=spatial_key, sample_key=sample_key)
+    target.uns.pop(key_added + keys.MODULE_SUFFIX + keys.COLORS_SUFFIX, None)
     return model

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from sklearn import metrics
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_key
+from tissuevi._inputs import Data, spot_table
 
 # The silhouette compares all pairs, so larger data is scored on a sample of this size.
 MAX_SILHOUETTE_SPOTS = 10_000
@@ -21,7 +21,7 @@ _AGREEMENT = {
 }
 
 
-def _codes(adata: AnnData, argument: str, key: str) -> np.ndarray:
+def _codes(adata: Data, argument: str, key: str) -> np.ndarray:
     check_key(argument, key, adata.obs, "adata.obs")
     labels = adata.obs[key].astype(object)
     # What missing labels turn into on a trip through astype(str) or a CSV file.
@@ -29,7 +29,7 @@ def _codes(adata: AnnData, argument: str, key: str) -> np.ndarray:
 
 
 def domain_metrics(
-    adata: AnnData,
+    adata: Data,
     key: str = keys.DOMAIN,
     reference_key: str | None = None,
     *,
@@ -55,6 +55,7 @@ def domain_metrics(
     With a reference: `ARI`, `NMI`, `AMI` and `FMI`. Without: `silhouette` (on 10,000 spots at
     most) and `davies_bouldin`, the only one for which lower is better.
     """
+    adata = spot_table(adata)
     found = _codes(adata, "key", key)
     if reference_key is not None:
         reference = _codes(adata, "reference_key", reference_key)

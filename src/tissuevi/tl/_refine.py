@@ -1,11 +1,11 @@
-"""The neighbour vote, on an AnnData."""
+"""The neighbour vote, on stored labels."""
 
 import pandas as pd
-from anndata import AnnData
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_key
-from tissuevi._inputs import read_coordinates, read_samples
+from tissuevi._inputs import Data, read_layout, spot_table
+from tissuevi._runs import run_setting
 from tissuevi.cluster import majority_vote
 from tissuevi.pp._graph import links, nearest_distances, pairs_within
 
@@ -13,12 +13,12 @@ PAPER_NEIGHBORS = 35
 
 
 def refine_labels(
-    adata: AnnData,
+    adata: Data,
     key: str = keys.DOMAIN,
     *,
     n_neighbors: int | None = None,
     radius: float | None = None,
-    spatial_key: str = keys.SPATIAL,
+    spatial_key: str | None = None,
     sample_key: str | None = None,
     key_added: str | None = None,
 ) -> None:
@@ -37,23 +37,25 @@ def refine_labels(
         How many of the nearest spots vote. The default is the GAAEST paper's 35.
     radius
         Instead of a count: all spots within this distance vote, in the coordinates' units.
-    spatial_key
-        The coordinates in `obsm`.
-    sample_key
-        The `obs` column that names the sections. No vote crosses between them.
+    spatial_key, sample_key
+        The coordinates, and the sections, between which no vote crosses. By default those that
+        `tl.spatial_domains` was given.
     key_added
         By default `key + "_refined"`.
     """
-    check_key("key", key, adata.obs, "adata.obs")
+    table = spot_table(adata)
+    check_key("key", key, table.obs, "adata.obs")
     if n_neighbors is not None and radius is not None:
         raise ValueError("Give n_neighbors or radius, not both.")
-    coordinates, samples = read_coordinates(adata, spatial_key), read_samples(adata, sample_key)
+    spatial_key = spatial_key or run_setting(table, key, "spatial_key")
+    sample_key = sample_key or run_setting(table, key, "sample_key")
+    coordinates, (samples, _) = read_layout(table, spatial_key, sample_key)
     if radius is None:
         count = PAPER_NEIGHBORS if n_neighbors is None else n_neighbors
         neighbors = links(nearest_distances(coordinates, samples, count))
     else:
         neighbors = pairs_within(coordinates, samples, radius)
-    labels = pd.Categorical(adata.obs[key])
+    labels = pd.Categorical(table.obs[key])
     voted = majority_vote(labels.codes.astype(int), neighbors)
     refined = pd.Categorical.from_codes(voted, dtype=labels.dtype)
     adata.obs[key_added or key + keys.REFINED_SUFFIX] = refined

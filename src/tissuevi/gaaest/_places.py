@@ -1,0 +1,70 @@
+"""What the network takes as its spots: the spots themselves, or pools of shallow ones."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from tissuevi._inputs import Tissue
+from tissuevi.pp._graph import Smoothing, tissue_graph
+from tissuevi.pp._pooling import Pools
+from tissuevi.pp._tiling import Tiling
+
+from ._presets import Recipe
+
+SMOOTHING_NEIGHBORS = 6
+# A spot with fewer counts, or with less than this share of the median, is a weak witness.
+ENOUGH_COUNTS = 4
+ENOUGH_SHARE = 0.1
+
+
+class Places:
+    """`tissue` and `graph` are those of the places; `original` is the tissue that the user gave."""
+
+    def __init__(self, original: Tissue, recipe: Recipe) -> None:
+        size = recipe.pool_size or 1
+        self.original, self._recipe = original, recipe
+        self._pools = Pools.of(original, size) if size > 1 else None
+        self.tissue = original if self._pools is None else self._pools.tissue(original)
+        self.graph = tissue_graph(self.tissue, recipe.n_neighbors, symmetric=recipe.symmetric_graph)
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        """The tiles of the places."""
+        return Tiling(self.tissue.coordinates, self.tissue.sections.codes)
+
+    @cached_property
+    def smoothing(self) -> Smoothing:
+        """How the clustering diffuses the embedding."""
+        if self._recipe.symmetric_graph and self._recipe.n_neighbors == SMOOTHING_NEIGHBORS:
+            return Smoothing(self.graph)
+        return Smoothing(tissue_graph(self.tissue, SMOOTHING_NEIGHBORS, symmetric=True))
+
+    @cached_property
+    def _interpolation(self) -> sparse.csr_array | None:
+        return self._pools and self._pools.interpolation(self.original)
+
+    def at_spots(self, values: np.ndarray) -> np.ndarray:
+        """Places × columns as spots × columns."""
+        return values if self._interpolation is None else self._interpolation @ values
+
+    def links_at_spots(self, links: sparse.csr_array) -> sparse.csr_array:
+        """Places × places as spots × spots. A pool is heard through its central spot."""
+        if self._pools is None:
+            return links
+        rows, centres = links[self._pools.of_spot], self._pools.central_spots(self.original)
+        return sparse.csr_array(
+            (rows.data, centres[rows.indices], rows.indptr), (rows.shape[0],) * 2
+        )
+
+    def evidence(self, typical_totals: list[float]) -> np.ndarray:
+        """From 0 for a spot that is empty in every modality to 1 for one with enough counts."""
+        shares = []
+        for expression, typical in zip(self.original.modalities, typical_totals, strict=True):
+            if expression.data_type == "normalized":
+                return np.ones(self.original.n_spots)
+            enough = ENOUGH_SHARE * typical / (self._recipe.pool_size or 1)
+            if expression.data_type == "counts":
+                enough = max(enough, ENOUGH_COUNTS)
+            shares.append(expression.totals / enough)
+        return np.max(shares, axis=0).clip(max=1)

@@ -1,0 +1,171 @@
+"""From a tissue to the network's inputs: fitted on a sample, applied a block at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from tissuevi._inputs import Expression, Tissue, gene_identifiers, members
+from tissuevi._sparse import ShiftedSparse
+from tissuevi.pp._autocorrelation import measure_smoothing
+from tissuevi.pp._batches import BatchCorrection
+from tissuevi.pp._features import Components, Effects, FeatureMap, Logged
+from tissuevi.pp._graph import among
+from tissuevi.pp._pooling import pool_size_for
+from tissuevi.pp._shared_genes import shared_genes
+from tissuevi.pp._tiling import Tiling
+
+from ._layers import Features
+from ._places import Places
+from ._presets import FINE_STRUCTURE, Recipe
+
+MAX_FITTED_SPOTS = 20_000
+MAX_SPOTS_PER_BATCH = 8000
+PATCH_SIZE = 256
+
+
+def _sample_of(
+    spots: np.ndarray, expression: Expression, features: FeatureMap, places: Places
+) -> tuple[Logged, sparse.csr_array]:
+    """Patches of one batch, chosen without regard to the others, and the graph among them."""
+    tissue = places.tissue
+    tiling = Tiling(tissue.coordinates[spots], tissue.sections.codes[spots])
+    spots = spots[tiling.sample(MAX_SPOTS_PER_BATCH, PATCH_SIZE)]
+    logged = features.logged(expression.rows(spots), features.locate(expression.var))
+    return logged, among(places.graph, spots)
+
+
+@dataclass
+class Modality:
+    """The fitted preprocessing of one modality. Its inputs are multiplied by `weight`."""
+
+    features: FeatureMap
+    batches: BatchCorrection | None
+    components: Components | None
+    weight: float = 1.0
+
+    @classmethod
+    def fit(
+        cls, expression: Expression, places: Places, spots: np.ndarray, recipe: Recipe
+    ) -> tuple[Self, Tensor | None]:
+        """Fit to the sample `spots`. Also gives their scores, if the recipe takes components."""
+        tissue, values = places.tissue, expression.rows(spots)
+        is_shared = shared_genes(expression, tissue)
+        groups = None if tissue.batches is None else tissue.batches.codes[spots]
+        features = FeatureMap.fit(
+            values if is_shared.all() else values[:, is_shared],
+            gene_identifiers(expression.var)[is_shared],
+            expression.data_type,
+            among(places.graph, spots),
+            groups,
+            n_top_genes=recipe.n_top_genes,
+            selection=recipe.gene_selection,
+            target_sum=recipe.target_sum,
+        )
+        logged = features.logged(values, features.locate(expression.var))
+        fitted = cls(features, None, None)
+        if tissue.batches is not None and groups is not None:
+            named = zip(tissue.batches.names, members(tissue.batches.codes), strict=True)
+            each = (
+                (name, *_sample_of(own, expression, features, places))
+                for name, own in sorted(named, key=lambda batch: (-len(batch[1]), batch[0]))
+            )
+            fitted.batches = BatchCorrection.fit(features, logged, groups, each)
+        if recipe.n_components is None:
+            return fitted, None
+        effects, groups = fitted._effects(expression, places)
+        genes = features.standardize(logged, effects, groups[spots])
+        fitted.components = Components.fit(genes, recipe.n_components)
+        return fitted, fitted.components.transform(genes)
+
+    @property
+    def n_inputs(self) -> int:
+        """The number of components or, without them, of genes."""
+        return len(self.features.selected if self.components is None else self.components.unit)
+
+    def _effects(self, expression: Expression, places: Places) -> tuple[Effects | None, np.ndarray]:
+        """The stored effect of each known batch, an estimate for each new section, and whose."""
+        tissue, groups = places.tissue, np.zeros(places.tissue.n_spots, np.intp)
+        if self.batches is None:
+            return None, groups
+        batches, found = tissue.batches or tissue.sections, []
+        for spots in members(batches.codes * len(tissue.sections.names) + tissue.sections.codes):
+            groups[spots], name = len(found), batches.names[batches.codes[spots[0]]]
+            if tissue.batches is not None and name in self.batches.names:
+                found.append(self.batches.known(name))
+            else:
+                sample = _sample_of(spots, expression, self.features, places)
+                found.append(self.batches.estimate(self.features, *sample))
+        gains, shifts = np.vstack([e.gains for e in found]), np.vstack([e.shifts for e in found])
+        return Effects(gains, shifts), groups
+
+    def transform(self, expression: Expression, places: Places) -> tuple[Features, np.ndarray]:
+        """The inputs of all spots, and each spot's library size over the typical one."""
+        features, components = self.features, self.components
+        columns = features.locate(expression.var, warn=True)
+        effects, groups = self._effects(expression, places)
+        if components is None:
+            logged = features.logged(expression.rows(np.arange(len(groups))), columns)
+            return features.standardize(logged, effects, groups), logged.depth
+
+        scores, depth = torch.empty(len(groups), self.n_inputs), np.empty(len(groups))
+        for spots, values in expression.blocks():
+            logged = features.logged(values, columns)
+            genes = features.standardize(logged, effects, groups[spots])
+            scores[spots], depth[spots] = components.transform(genes), logged.depth
+        return scores, depth
+
+    def restore(self, inputs: np.ndarray, genes: np.ndarray) -> np.ndarray:
+        """The logged values of the model's `genes` that `inputs` stand for."""
+        components, inputs = self.components, inputs / self.weight
+        scaled = inputs[:, genes] if components is None else components.restore(inputs, genes)
+        return scaled * self.features.scale[genes] + self.features.mean[genes]
+
+
+def _balanced(
+    fitted: Sequence[tuple[Modality, Tensor | None]], whitening: float
+) -> Iterator[Modality]:
+    """Scale the modalities to the same total variance, and the inputs to a mean variance of one."""
+    share = sum(modality.n_inputs for modality, _ in fitted) / len(fitted)
+    for modality, scores in fitted:
+        weight = float(np.sqrt(share / modality.n_inputs))
+        if modality.components is not None and scores is not None:
+            modality = replace(modality, components=modality.components.rescaled(scores, whitening))
+        elif len(fitted) > 1:
+            weight /= modality.features.spread
+        yield replace(modality, weight=weight)
+
+
+def fit_preprocessing(
+    tissue: Tissue, recipe: Recipe, choices: dict[str, Any]
+) -> tuple[Recipe, list[Modality], Places]:
+    """Also fills in what the recipe leaves to be measured. `choices` are the user's own values."""
+    if recipe.pool_size is None:
+        recipe = replace(recipe, pool_size=pool_size_for(tissue))
+    places = Places(tissue, recipe)
+    sample = places.tiling.sample(MAX_FITTED_SPOTS, PATCH_SIZE)
+    fitted = [Modality.fit(each, places, sample, recipe) for each in places.tissue.modalities]
+    scores = [each.numpy() for _, each in fitted if each is not None]
+    if recipe.smoothing is None:
+        recipe = replace(recipe, smoothing=measure_smoothing(scores, among(places.graph, sample)))
+    if scores and recipe.smoothing == 0:
+        recipe = replace(recipe, **{**FINE_STRUCTURE, **choices})
+    return recipe, list(_balanced(fitted, recipe.whitening)), places
+
+
+def network_inputs(modalities: Sequence[Modality], places: Places) -> tuple[Features, np.ndarray]:
+    """All modalities side by side, and each spot's depth in the one that saw it best."""
+    pairs = zip(modalities, places.tissue.modalities, strict=True)
+    parts, depths = zip(
+        *(modality.transform(data, places) for modality, data in pairs), strict=True
+    )
+    weights = [modality.weight for modality in modalities]
+    if len(parts) == 1:
+        return parts[0], depths[0]
+    if isinstance(parts[0], ShiftedSparse):
+        return ShiftedSparse.side_by_side(parts, weights), np.max(depths, axis=0)
+    return torch.cat(list(map(torch.mul, parts, weights)), dim=1), np.max(depths, axis=0)

@@ -1,0 +1,6 @@
+"""Read files, stores and vendor output into what the models take."""
+
+from ._read import read, read_study
+from ._spatialdata import attach_image, attach_positions
+
+__all__ = ["attach_image", "attach_positions", "read", "read_study"]

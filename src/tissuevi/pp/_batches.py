@@ -1,0 +1,134 @@
+"""Estimate and remove batch effects, without erasing what only one section has.
+
+Centring each batch would be right if all held the same domains in the same amounts. They do not,
+so each batch is then moved until the places that it shares with the others coincide. The whole
+batch moves as one, so a domain without a counterpart keeps its distance from the rest.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from ._features import Components, Effects, FeatureMap, Logged
+from ._graph import Smoothing
+
+N_COMPONENTS = 20
+N_SMOOTHING_STEPS = 3
+N_PLACES = 1000
+N_LANDMARKS = 3000
+N_MUTUAL = 5
+MAX_STEPS = 30
+MAX_GAIN = 3.0
+# A gene's gain counts in full once the batch would have it in far more spots than this.
+GAIN_PRIOR = 10
+
+
+def _effects(
+    features: FeatureMap, observed: np.ndarray, wanted: np.ndarray, n_spots: np.ndarray
+) -> Effects:
+    """What takes each batch's `observed` gene means to the `wanted` ones."""
+    gains = np.ones_like(observed)
+    if features.target_sum is not None:
+        # A rare gene's batch effect is a factor. A factor also leaves the zeros of a gene that is
+        # off in some domain at zero, which a shift would not.
+        prior = GAIN_PRIOR / n_spots[:, None]
+        gains = ((wanted.clip(min=0) + prior) / (observed + prior)).clip(1 / MAX_GAIN, MAX_GAIN)
+    return Effects(gains.astype(np.float32), (wanted - gains * observed).astype(np.float32))
+
+
+def _evenly(points: Tensor, count: int) -> Tensor:
+    return points[torch.linspace(0, len(points) - 1, min(count, len(points))).round().long()]
+
+
+def _slide(places: Tensor, landmarks: Tensor, offset: Tensor) -> tuple[Tensor, float]:
+    """Move `places` until their mutual nearest landmarks pull no further. Also gives the misfit."""
+    n_near = min(N_MUTUAL, len(places), len(landmarks))
+    for _ in range(MAX_STEPS):
+        distances = torch.cdist(places + offset, landmarks)
+        near, found = distances.topk(n_near, dim=1, largest=False)
+        near_back = distances.topk(n_near, dim=0, largest=False).values
+        is_mutual = near <= near_back[-1][found]
+        step = (landmarks[found] - places[:, None])[is_mutual].mean(dim=0) - offset
+        offset = offset + 1.5 * step
+        if step.norm() < 0.02 * near[is_mutual].mean():
+            break
+    # Either may hold domains that the other lacks.
+    return offset, float(min(near[:, 0].mean(), near_back[0].mean()))
+
+
+@dataclass
+class BatchCorrection:
+    """The effects of the training batches, and the landmarks that new batches are matched to.
+
+    `axes` are the principal components within batches, and `landmarks` are corrected places in
+    that space.
+    """
+
+    axes: Components
+    landmarks: np.ndarray
+    names: list[str]
+    effects: Effects
+
+    @classmethod
+    def fit(
+        cls,
+        features: FeatureMap,
+        sample: Logged,
+        sample_batches: np.ndarray,
+        batches: Iterable[tuple[str, Logged, sparse.csr_array]],
+    ) -> Self:
+        """Fit to a `sample` of the study and to each batch's sample and graph, largest first."""
+        _, groups, sizes = np.unique(sample_batches, return_inverse=True, return_counts=True)
+        centring = _effects(features, sample.means(groups), features.mean[None], sizes)
+        axes = Components.fit(features.standardize(sample, centring, groups), N_COMPONENTS)
+        fitted = cls(axes, np.empty((0, len(axes.unit)), np.float32), [], centring)
+        means, offsets, n_spots, placed = [], [], [], []
+        for name, logged, graph in batches:
+            places, offset = fitted._match(features, logged, graph)
+            placed.append(places + offset)
+            fitted.landmarks = _evenly(torch.cat(placed), N_LANDMARKS).numpy()
+            fitted.names.append(name)
+            means.append(logged.means()[0])
+            offsets.append(offset.numpy())
+            n_spots.append(len(logged.depth))
+        centre = np.average(offsets, axis=0, weights=n_spots).astype(np.float32)
+        fitted.landmarks = fitted.landmarks - centre
+        wanted = fitted._gene_means(features, np.array(offsets) - centre)
+        fitted.effects = _effects(features, np.array(means), wanted, np.array(n_spots))
+        return fitted
+
+    def _gene_means(self, features: FeatureMap, offsets: np.ndarray) -> np.ndarray:
+        return features.mean + features.scale * self.axes.restore(offsets, slice(None))
+
+    def _match(
+        self, features: FeatureMap, logged: Logged, graph: sparse.csr_array
+    ) -> tuple[Tensor, Tensor]:
+        """The smoothed places of a centred batch, and the offset that puts them on landmarks."""
+        observed, n_spots = logged.means(), np.array([len(logged.depth)])
+        centring = _effects(features, observed, features.mean[None], n_spots)
+        places = self.axes.transform(features.standardize(logged, centring))
+        places = Smoothing(graph)(places, N_SMOOTHING_STEPS)
+        # Sorted, so that the choice does not depend on the order of the spots.
+        places = _evenly(places[places[:, 0].argsort()], N_PLACES)
+        uncorrected = self.axes.transform(features.standardize(logged)).mean(dim=0)
+        if len(self.landmarks) == 0:
+            return places, uncorrected
+        landmarks = torch.tensor(self.landmarks)
+        # From both extremes: no batch effect at all, and no difference in the mix of domains.
+        fits = [_slide(places, landmarks, start) for start in (uncorrected, landmarks.mean(dim=0))]
+        return places, min(fits, key=lambda fit: fit[1])[0]
+
+    def known(self, name: str) -> Effects:
+        """The stored effect of a training batch."""
+        row = [self.names.index(name)]
+        return Effects(self.effects.gains[row], self.effects.shifts[row])
+
+    def estimate(self, features: FeatureMap, logged: Logged, graph: sparse.csr_array) -> Effects:
+        """The effect of a new batch, from a sample of it alone."""
+        wanted = self._gene_means(features, self._match(features, logged, graph)[1].numpy()[None])
+        return _effects(features, logged.means(), wanted, np.array([len(logged.depth)]))

@@ -1,0 +1,192 @@
+"""Vendor output, stores and studies, through `tvi.io` and the command line."""
+
+import gzip
+import json
+
+import anndata as ad
+import h5py
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+import zarr
+from scipy import io as scipy_io
+from sklearn.metrics import adjusted_rand_score as ari
+
+import tissuevi as tvi
+from tissuevi.cli import main
+
+
+def write_h5(adata, path):
+    counts = adata.X.tocsr()
+    with h5py.File(path, "w") as file:
+        matrix = file.create_group("matrix")
+        matrix.update(data=counts.data, indices=counts.indices, indptr=counts.indptr)
+        matrix.update(shape=adata.shape[::-1], barcodes=adata.obs_names.to_numpy("S"))
+        matrix.create_group("features").update(
+            name=adata.var_names.to_numpy("S"),
+            id=np.array([f"ENS{number}" for number in range(adata.n_vars)], "S"),
+            feature_type=np.array(["Gene Expression"] * adata.n_vars, "S"),
+            genome=np.array(["mm10"] * adata.n_vars, "S"),
+        )
+
+
+def write_mtx(adata, folder, suffix):
+    folder.mkdir()
+    opener = gzip.open if suffix else open
+    features = (
+        f"ENS{number}\t{name}\tGene Expression" for number, name in enumerate(adata.var_names)
+    )
+    for name, lines in (("barcodes", adata.obs_names), ("features", features)):
+        with opener(folder / f"{name}.tsv{suffix}", "wt") as file:
+            file.write("\n".join(lines) + "\n")
+    with opener(folder / f"matrix.mtx{suffix}", "wb") as file:
+        scipy_io.mmwrite(file, adata.X.T)
+
+
+def space_ranger(
+    adata, folder, matrix="filtered_feature_bc_matrix.h5", table="tissue_positions.csv", image=True
+):
+    (folder / "spatial").mkdir(parents=True)
+    if matrix.endswith(".h5"):
+        write_h5(adata, folder / matrix)
+    else:
+        write_mtx(adata, folder / matrix.removesuffix(".gz"), ".gz" * matrix.endswith(".gz"))
+    x, y = adata.obsm["spatial"].T
+    positions = pd.DataFrame({"barcode": adata.obs_names, "in_tissue": (np.arange(len(x)) > 2) * 1})
+    positions[["array_row", "array_col"]] = np.rint(np.column_stack([y / 86.6, x / 50])).astype(int)
+    positions = positions.assign(pxl_row_in_fullres=y, pxl_col_in_fullres=x)[::-1]
+    if table.endswith(".parquet"):
+        positions.to_parquet(folder / "spatial" / table)
+    else:
+        positions.to_csv(folder / "spatial" / table, index=False, header="list" not in table)
+    (folder / "spatial/scalefactors_json.json").write_text(
+        json.dumps({"tissue_lowres_scalef": 0.01})
+    )
+    if image:
+        plt.imsave(folder / "spatial/tissue_lowres_image.png", np.full((20, 20, 3), 0.5))
+    return folder
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("inner", "options"),
+    [
+        ("", {"table": "tissue_positions_list.csv"}),
+        ("outs", {"matrix": "raw_feature_bc_matrix", "image": False}),
+        ("outs", {"matrix": "filtered_feature_bc_matrix.gz"}),
+        ("", {"matrix": "GSM1_filtered_feature_bc_matrix.h5"}),
+        ("outs/binned_outputs/square_008um", {"table": "tissue_positions.parquet"}),
+    ],
+)
+def test_space_ranger_folders(tissue, tmp_path, inner, options):
+    tissue.var_names = ["NA", "NA", *tissue.var_names[2:]]
+    space_ranger(tissue, tmp_path / "cortex" / inner, **options)
+    found = tvi.io.read(tmp_path / "cortex")
+    np.testing.assert_array_equal(found.X.toarray(), tissue.X.toarray())
+    np.testing.assert_allclose(found.obsm["spatial"], tissue.obsm["spatial"])
+    assert found.var_names.tolist() == tissue.var_names.tolist()
+    assert found.var["gene_ids"].is_unique
+    assert found.obs["in_tissue"].sum() == 397
+    assert len(found.uns["spatial"]["cortex"]["images"]) == options.get("image", True)
+
+
+def test_visium_hd_bins_are_chosen_by_size(tissue, tmp_path):
+    for size, n_bins in (("002", 400), ("008", 300), ("016", 200)):
+        space_ranger(tissue[:n_bins], tmp_path / f"binned_outputs/square_{size}um")
+    assert tvi.io.read(tmp_path).n_obs == 300
+    main(["genes", str(tmp_path), "--out", str(tmp_path / "out"), "--bin-size", "16"])
+    assert ad.read_h5ad(tmp_path / "out/genes.h5ad").n_obs == 197
+    with pytest.raises(ValueError, match=r"no bins of 4 µm.*\[2, 8, 16\]"):
+        tvi.io.read(tmp_path, bin_size=4)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text.replace("spot7,", "other,"), "no position for 1 of 400 barcodes"),
+        (lambda text: text.replace("spot7,1,", "spot7,yes,"), "row of 'spot7'"),
+        (lambda text: text.replace(",", ";"), "comma-separated columns"),
+    ],
+)
+def test_a_damaged_positions_table_is_named(tissue, tmp_path, spoil, message):
+    table = space_ranger(tissue, tmp_path) / "spatial/tissue_positions.csv"
+    table.write_text(spoil(table.read_text()))
+    with pytest.raises(ValueError, match=message):
+        tvi.io.read(tmp_path)
+
+
+def test_several_inputs_make_a_study_with_a_loupe_file_for_each(tmp_path, capsys):
+    study, folders = tvi.datasets.synthetic_study(2, 400, 80, 3, depth=400), []
+    for name, rows in (("case", slice(400)), ("=control", slice(400, None))):
+        section = study[rows].copy()
+        section.obs_names = [f"AAC{number}-1" for number in range(400)]
+        folders.append(str(space_ranger(section, tmp_path / name / "outs")))
+    out = tmp_path / "out"
+    main(["domains", *folders, "--out", str(out), "--n-domains", "3"])
+    assert "name the batches with --batch-key." in capsys.readouterr().err
+    main(
+        [
+            "domains",
+            *folders,
+            "--out",
+            str(out),
+            "--n-domains=3",
+            "--batch-key=section",
+            "--overwrite",
+        ]
+    )
+
+    result = ad.read_h5ad(out / "domains.h5ad")
+    assert ari(study.obs["domain"][np.arange(800) % 400 > 2], result.obs["spatial_domain"]) > 0.8
+    loupe = pd.read_csv(out / "domains_by_section/case.csv", dtype=str)
+    assert loupe.columns.tolist() == ["Barcode", "spatial_domain"]
+    assert loupe.iloc[0].tolist() == ["AAC3-1", result.obs["spatial_domain"].iloc[0]]
+    assert pd.read_csv(out / "domains_composition.csv")["section"].tolist() == ["case", "'=control"]
+    markers = pd.read_csv(out / "domains_markers.csv")
+    np.testing.assert_allclose(markers["scores"], tvi.tl.domain_markers(result)["scores"], 1e-5)
+    assert [len(ax.images) for ax in tvi.pl.domains(result, image_key=True)] == [1, 1]
+
+
+def test_xenium_gives_a_file_for_its_explorer(tmp_path):
+    cells = tvi.datasets.synthetic_tissue(400, 80, 3, layout="cells", depth=400)
+    cells.obs_names = [f"cell{number}-1" for number in range(400)]
+    (run := tmp_path / "run").mkdir()
+    write_h5(cells, run / "cell_feature_matrix.h5")
+    x, y = cells.obsm["spatial"].T
+    columns = {"cell_id": cells.obs_names, "x_centroid": x, "y_centroid": y, "cell_area": 50.0}
+    pd.DataFrame(columns).to_parquet(run / "cells.parquet")
+    specs = {"analysis_sw_version": "xenium-1.0.2", "pixel_size": 0.2125}
+    (run / "experiment.xenium").write_text(json.dumps(specs))
+    with zarr.storage.ZipStore(run / "cells.zarr.zip", mode="w") as store:
+        zarr.create_group(store)
+    main(["domains", str(run), "--out", str(tmp_path / "out"), "--n-domains", "3"])
+    table = pd.read_csv(tmp_path / "out/domains.csv")
+    assert table.columns.tolist() == ["cell_id", "group"]
+    assert table["cell_id"].tolist() == cells.obs_names.tolist()
+    assert ari(cells.obs["domain"], table["group"]) > 0.7
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning:mudata")
+def test_mudata_files_and_zarr_stores(tissue, tmp_path):
+    mdata, out = tvi.datasets.synthetic_multimodal(400, 80, 12, 3), tmp_path / "out"
+    mdata["protein"].X = mdata["protein"].X / 7
+    mdata.write(tmp_path / "both.h5mu")
+    main(
+        [
+            "domains",
+            str(tmp_path / "both.h5mu"),
+            "--out",
+            str(out),
+            "--data-type=protein=intensities",
+        ]
+    )
+    main(["genes", str(tmp_path / "both.h5mu"), "--out", str(out)])
+    result = tvi.io.read(out / "domains.h5mu")
+    labels = tvi.GAAEST.load(out / "domains_model", result).predict()
+    assert labels.tolist() == result.obs["spatial_domain"].tolist()
+
+    tissue.write_zarr(store := tmp_path / "tissue.zarr")
+    pd.testing.assert_frame_equal(tvi.io.read(store).to_df(), tissue.to_df())
+    with pytest.raises(SystemExit, match="inside an input"):
+        main(["domains", str(store), "--out", str(store / "out")])

@@ -76,7 +76,7 @@ def _count(rows, columns, shape):
 def visium_hd(data, n_bins=500_000, n_genes=18_000, depth=100, seed=0):
     """Copies of a Visium section whose molecules are dealt out among small square bins.
 
-    Each bin belongs to its nearest spot. Genes beyond the real ones take 2% of the molecules.
+    Each bin belongs to its nearest spot.
     """
     adata = ad.read_h5ad(data / "other" / "dlpfc_151673_crop.h5ad")
     rng, real = np.random.default_rng(seed), adata.X.tocoo()
@@ -94,8 +94,28 @@ def visium_hd(data, n_bins=500_000, n_genes=18_000, depth=100, seed=0):
         kept = rng.binomial(real.data, min(len(positions) * depth / real.sum(), 1))
         spots, genes = (np.repeat(index, kept) for index in (real.row, real.col))
         bins = bins_by_spot[(sizes.cumsum() - sizes)[spots] + rng.integers(sizes[spots])]
-        is_stray = rng.random(len(genes)) < 0.02
-        genes[is_stray] = rng.integers(adata.n_vars, n_genes, is_stray.sum())
+        genes = _with_strays(genes, adata.n_vars, n_genes, rng)
         counts = _count(bins, genes, (len(positions), n_genes))
         copies.append((counts, positions, adata.obs["domain"].array[spot_of_bin]))
     return _side_by_side(copies)
+
+
+def thinned_visium(data, n_spots=500_000, n_genes=18_000, depth=100, seed=0):
+    """Copies of a Visium section, each thinned afresh. Its layers stay only a few spots thick."""
+    adata = ad.read_h5ad(data / "other" / "dlpfc_151673_crop.h5ad")
+    rng, real, copies = np.random.default_rng(seed), adata.X.tocoo(), []
+    molecules = np.repeat(np.arange(real.nnz), real.data)
+    for _ in range(round(n_spots / adata.n_obs)):
+        kept = rng.choice(molecules, depth * adata.n_obs, replace=False)
+        counts = _count(
+            real.row[kept],
+            _with_strays(real.col[kept], adata.n_vars, n_genes, rng),
+            (adata.n_obs, n_genes),
+        )
+        copies.append((counts, adata.obsm["spatial"], adata.obs["domain"].array))
+    return _side_by_side(copies)
+
+
+def _with_strays(genes, n_real, n_genes, rng):
+    """Give 2% of the molecules to genes beyond the real ones."""
+    return np.where(rng.random(len(genes)) < 0.02, rng.integers(n_real, n_genes, len(genes)), genes)

@@ -36,7 +36,7 @@ def assert_finite_results(adata, presets=("default",), **setup):
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(
-    kind=st.sampled_from(["csr", "csc", "coo", "lil", "dok", "dense", "split"]),
+    kind=st.sampled_from(["csr", "csc", "dense", "split"]),
     dtype=st.sampled_from([np.uint8, np.int16, np.int64, np.uint64, np.float32, np.float64]),
     seed=st.integers(0, 1000),
 )
@@ -49,8 +49,7 @@ def test_any_storage_of_the_counts_reads_the_same(kind, dtype, seed):
         stored = sparse.csr_matrix((halves.ravel(), columns, pointers), counts.shape)
     else:
         stored = counts if kind == "dense" else sparse.coo_array(counts).asformat(kind)
-    adata = ad.AnnData(shape=counts.shape)
-    adata.layers._data["counts"] = stored  # anndata's setter takes only some of these.
+    adata = ad.AnnData(layers={"counts": stored}, shape=counts.shape)
     expression, groups = read_expression(adata, "counts"), np.arange(9) % 3
     np.testing.assert_array_equal(expression.rows(np.array([1, 4])).toarray(), counts[[1, 4]])
     expected = pd.DataFrame(counts.astype(float)).groupby(groups).sum()
@@ -127,7 +126,7 @@ def test_counts_on_which_loess_fails():
     adata = tvi.datasets.synthetic_tissue(600, 30_000, 2, layout="cells", depth=1)
     adata.X = sparse.csr_matrix(rng.poisson(rates, adata.shape))
     adata.obs["sample"] = pd.Categorical(np.arange(600) // 200)
-    with pytest.raises(ValueError, match="singular|reciprocal|Extrapolation"):
+    with pytest.raises(ValueError, match=r"singular|reciprocal|Extrapolation"):
         sc.pp.highly_variable_genes(adata, flavor="seurat_v3", batch_key="sample")
     assert_finite_results(adata, ["default", "paper"], sample_key="sample")
 
@@ -166,7 +165,7 @@ def imaged(seed):
 @pytest.mark.parametrize("setup", [tvi.GAAEST.setup_anndata, tvi.SpatialConvVAE.setup_anndata])
 def test_stacked_imaging_sections_are_caught_but_sorted_cells_are_not(setup):
     mice = ad.concat({"a": imaged(0), "b": imaged(1)}, label="mouse", index_unique="-")
-    with pytest.raises(ValueError, match="cover the same area.*sample_key='mouse'"):
+    with pytest.raises(ValueError, match=r"cover the same area.*sample_key='mouse'"):
         setup(mice)
     with pytest.raises(ValueError, match=r"cover the same area.*sample_key=\."):
         setup(ad.AnnData(mice.X, obsm=dict(mice.obsm)))

@@ -26,9 +26,16 @@ def score(mdata, **options):
 
 
 def test_domains_need_both_modalities(mdata):
-    both = score(mdata)
-    assert both > 0.8
-    assert max(score(mdata, modalities=[name]) for name in ("rna", "protein")) < both - 0.1
+    def overlap_with_nucleus():
+        inside, found = mdata.obs["domain"] == "nucleus", mdata.obs["spatial_domain"]
+        best = found == found[inside].mode()[0]
+        return (best & inside).sum() / (best | inside).sum()
+
+    assert score(mdata, modalities=["protein"]) < 0.4
+    score(mdata, modalities=["rna"])
+    assert overlap_with_nucleus() < 0.6
+    assert score(mdata) > 0.85
+    assert overlap_with_nucleus() > 0.85
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])

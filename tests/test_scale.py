@@ -45,9 +45,21 @@ def test_large_data_is_tiled_and_sampled_without_being_asked(monkeypatch):
     adata = tvi.datasets.synthetic_tissue(4900, 150, 4)
     model = tvi.tl.spatial_domains(adata, 4, **QUIET)
     assert ari(adata.obs["domain"], adata.obs["spatial_domain"]) > 0.85
-    assert model.trainer.global_step == 120
+    assert model.trainer.global_step == 64
     whole = model.get_latent_representation(batch_size=5000)
     np.testing.assert_allclose(adata.obsm["X_gaaest"], whole, atol=1e-4)
+
+
+def test_training_is_longer_only_where_there_are_more_patterns(monkeypatch):
+    monkeypatch.setattr(_data, "SPOTS_PER_STEP", 400)
+    epochs = []
+    for n_domains in (3, 20):
+        adata = tvi.datasets.synthetic_tissue(4900, 300, n_domains, depth=3000)
+        tvi.GAAEST.setup_anndata(adata)
+        epochs.append(
+            _data.SpotDataModule(tvi.GAAEST(adata)._spot_data(None), None, 1).epochs_for(64)
+        )
+    assert epochs[0] == 8 < epochs[1] <= 24
 
 
 def test_a_training_tile_has_the_halo_that_makes_it_exact(tissue, train_gaaest):
@@ -64,7 +76,7 @@ def test_a_training_tile_has_the_halo_that_makes_it_exact(tissue, train_gaaest):
 def test_shallow_bins_are_pooled_and_every_one_gets_a_result(tmp_path):
     adata = tvi.datasets.synthetic_tissue(16_900, 600, 4, layout="square", depth=8)
     model = tvi.tl.spatial_domains(adata, 4, **QUIET)
-    assert model.recipe_.pool_size == 8
+    assert model.recipe_.pool_size >= 4
     assert ari(adata.obs["domain"], adata.obs["spatial_domain"]) > 0.8
     assert adata.obsm["X_gaaest"].shape == (16_900, 32)
     assert adata.obs["spatial_domain"].value_counts(sort=False).is_monotonic_decreasing

@@ -110,7 +110,7 @@ def test_the_reconstruction_is_free_of_the_batch_effect(model, study):
 
 
 def test_sections_of_one_batch_need_their_own_key(study):
-    with pytest.raises(ValueError, match="on top of each other.*sample_key='section'"):
+    with pytest.raises(ValueError, match=r"on top of each other.*sample_key='section'"):
         tvi.GAAEST.setup_anndata(study.copy(), batch_key="condition")
 
 

@@ -41,7 +41,9 @@ class SparseMatrix:
     def from_scipy(cls, matrix: sparse.sparray) -> Self:
         """Wrap a SciPy matrix, keeping the type of its values."""
         csr = sparse.csr_array(matrix)
-        pointers, columns = torch.tensor(csr.indptr).long(), torch.tensor(csr.indices).long()
+        pointers, columns = (
+            torch.from_numpy(x.astype(np.int64)) for x in (csr.indptr, csr.indices)
+        )
         return cls(pointers, columns, torch.tensor(csr.data), csr.shape)
 
     def to_scipy(self, values: Tensor) -> sparse.csr_matrix:
@@ -64,7 +66,10 @@ class SparseMatrix:
 
     @cached_property
     def _column_order(self) -> Tensor:
-        return self.columns.int().argsort(stable=True)
+        if not self.columns.is_cpu:
+            return self.columns.int().argsort(stable=True)
+        # SciPy's counting sort is several times quicker.
+        return torch.from_numpy(self.to_scipy(torch.arange(len(self.columns))).tocsc().data)
 
     @cached_property
     def T(self) -> Self:

@@ -3,6 +3,7 @@
 from ._expression import (
     DataType,
     Expression,
+    as_csr,
     checksum,
     gene_identifiers,
     membership,
@@ -19,6 +20,7 @@ __all__ = [
     "Expression",
     "Groups",
     "Tissue",
+    "as_csr",
     "bin_positions",
     "checksum",
     "gene_identifiers",

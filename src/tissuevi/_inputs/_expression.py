@@ -1,11 +1,11 @@
 """The measured values, read a block of spots at a time from memory or from a backed file."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,12 @@ from scipy import sparse
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_choice, check_key, preview
+from tissuevi._threads import in_threads
 
+_Result = TypeVar("_Result")
 DataType = Literal["counts", "intensities", "normalized"]
 
-BLOCK_ENTRIES = 4_000_000
+BLOCK_ENTRIES = 2_000_000
 
 
 def as_csr(matrix: Any) -> sparse.csr_array:
@@ -26,6 +28,8 @@ def as_csr(matrix: Any) -> sparse.csr_array:
     if not sparse.issparse(matrix):
         matrix = np.asarray(matrix, dtype=np.float32)
     csr = sparse.csr_array(matrix, dtype=np.float32, copy=True)
+    if not csr.has_sorted_indices:
+        csr = csr.tocsc().tocsr()  # The quickest sort.
     csr.sum_duplicates()
     csr.eliminate_zeros()
     return csr
@@ -89,10 +93,9 @@ class Expression:
         size = max(BLOCK_ENTRIES * n_spots // max(n_entries, 1), 1)
         return [slice(start, min(start + size, n_spots)) for start in range(0, n_spots, size)]
 
-    def blocks(self) -> Iterator[tuple[slice, sparse.csr_array]]:
-        """All spots in order."""
-        for spots in self._slices():
-            yield spots, self._checked(self.matrix[spots])
+    def by_block(self, work: Callable[[slice, sparse.csr_array], _Result]) -> list[_Result]:
+        """`work` on each run of spots and their values."""
+        return in_threads(lambda run: work(run, self._checked(self.matrix[run])), self._slices())
 
     def rows(self, spots: np.ndarray) -> sparse.csr_array:
         """The values of the ascending `spots`."""
@@ -107,25 +110,31 @@ class Expression:
 
     def columns(self, genes: np.ndarray) -> sparse.csr_array:
         """The values of some genes at all spots."""
-        return sparse.vstack([values[:, genes] for _, values in self.blocks()], format="csr")
+        return sparse.vstack(self.by_block(lambda _, values: values[:, genes]), format="csr")
 
     def summed(self, groups: np.ndarray) -> sparse.csr_array:
         """Groups × genes, where `groups` numbers the group of each spot."""
-        present, sums = [], []
-        for spots, values in self.blocks():
-            found, local = np.unique(groups[spots], return_inverse=True)
-            present.append(found)
-            sums.append(membership(local) @ values)
+
+        def partial_sums(spots: slice, values: sparse.csr_array) -> tuple:
+            present, local = np.unique(groups[spots], return_inverse=True)
+            return present, membership(local) @ values
+
+        present, sums = zip(*self.by_block(partial_sums), strict=True)
         return membership(np.concatenate(present)) @ sparse.vstack(sums, format="csr")
+
+    def spots_holding(self, n_entries: int) -> int:
+        """About how many spots have `n_entries` values other than zero between them."""
+        probes = self.rows(np.arange(0, self.shape[0], -(-self.shape[0] // 200)))
+        return n_entries * probes.shape[0] // max(probes.nnz, 1)
 
     @cached_property
     def totals(self) -> np.ndarray:
         """Each spot's sum over all genes."""
-        return np.concatenate([block.sum(axis=1, dtype=np.float64) for _, block in self.blocks()])
+        return np.concatenate(self.by_block(lambda _, values: values.sum(axis=1, dtype=float)))
 
     def check(self) -> None:
         """Refuse bad values now, not when they are first needed."""
-        if not self.totals.any() and not any(values.nnz for _, values in self.blocks()):
+        if not self.totals.any() and not any(self.by_block(lambda _, values: values.nnz)):
             raise ValueError(f"{self.where} holds only zeros. Pass the measured values.")
 
     def fingerprint(self) -> tuple:

@@ -27,6 +27,7 @@ EVIDENCE_WEIGHT = 0.5
 NEIGHBOR_WEIGHT = 3.0
 SIZE_WEIGHT = 0.5
 MIN_GROUPS = 60
+SKETCH_WIDTH = 256
 
 
 def spatial_mixtures(
@@ -82,7 +83,9 @@ def consensus_labels(
         dim=1,
     )
     # Linkage on groups of like-voted spots stands in for linkage on all pairs of spots.
-    groups = kmeans(votes, min(max(MIN_GROUPS, 3 * n_clusters), len(votes)), 4, rng)
+    # A random projection keeps the distances between the votes, and is far quicker to group.
+    sketch = votes @ torch.randn(votes.shape[1], SKETCH_WIDTH, generator=rng).to(votes)
+    groups = kmeans(sketch, min(max(MIN_GROUPS, 3 * n_clusters), len(votes)), 4, rng)
     centres, sizes = group_means(votes, groups)
     similarity = (centres @ centres.T).cpu().double().numpy()
     merged = _average_linkage(similarity, sizes.cpu().numpy(), n_clusters)

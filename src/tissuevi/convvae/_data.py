@@ -6,15 +6,18 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import DataLoader, RandomSampler, Sampler, WeightedRandomSampler
 
 from tissuevi._checks import check_count
 from tissuevi.base import TissueDataModule
 
-# Limits on pixels × genes in one batch, which bound memory on large grids.
-MAX_BATCH_ENTRIES = 2_000_000
+# Limits on pixels × genes in one batch. They bound the time on large grids, and suit the caches.
+MAX_BATCH_ENTRIES = 500_000
 DENOISER_BATCH_ENTRIES = 100_000
+MIN_BATCH_GENES = 16
 MAX_VALIDATION_GENES = 256
+# Where all genes would take too many steps, an epoch draws some of them.
+MIN_EPOCHS = 4
 # The share of each count that the autoencoder does not see, and the denoiser learns to predict.
 HELD_OUT_SHARE = 0.15
 
@@ -28,7 +31,7 @@ def image_batches(
     counts: sparse.csr_array, batch_size: int | None, device: torch.device
 ) -> Iterator[Tensor]:
     """All genes in order."""
-    size = batch_size or max(DENOISER_BATCH_ENTRIES // counts.shape[1], 4)
+    size = batch_size or max(DENOISER_BATCH_ENTRIES // counts.shape[1], MIN_BATCH_GENES)
     for start in range(0, counts.shape[0], size):
         yield images(counts, slice(start, start + size)).to(device)
 
@@ -52,36 +55,47 @@ class GeneDataModule(TissueDataModule):
         genes: np.ndarray,
         batch_size: int,
         validation_size: float,
+        max_steps: int | None,
     ) -> None:
         super().__init__()
         check_count("batch_size", batch_size)
-        self.counts = counts
-        self.batch_size = min(batch_size, max(MAX_BATCH_ENTRIES // counts.shape[1], 1))
+        self.counts, self.max_steps = counts, max_steps
+        self.batch_size = min(
+            batch_size, max(MAX_BATCH_ENTRIES // counts.shape[1], MIN_BATCH_GENES)
+        )
         n_validation = min(round(validation_size * len(genes)), MAX_VALIDATION_GENES)
         self.val_idx, self.train_idx = np.split(genes, [min(n_validation, len(genes) - 1)])
+        self.genes_per_epoch = len(self.train_idx)
+        if max_steps is not None:
+            self.genes_per_epoch = min(
+                self.genes_per_epoch, max_steps // MIN_EPOCHS * self.batch_size
+            )
 
-    def epochs_for(self, max_steps: int | None, max_epochs: int) -> int:
+    def epochs_for(self, max_epochs: int) -> int:
         """The number of epochs that stays within both limits, and is at least one."""
-        if max_steps is None:
+        if self.max_steps is None:
             return max_epochs
-        steps_per_epoch = -(-len(self.train_idx) // self.batch_size)
-        return int(np.clip(round(max_steps / steps_per_epoch), 1, max_epochs))
+        steps_per_epoch = -(-self.genes_per_epoch // self.batch_size)
+        return int(np.clip(round(self.max_steps / steps_per_epoch), 1, max_epochs))
 
-    def _loader(self, genes: np.ndarray, shuffle: bool) -> DataLoader:
+    def _loader(self, genes: np.ndarray, sampler: Sampler | None) -> DataLoader:
         def collate(batch: list[int]) -> tuple[Tensor, Tensor]:
             counts = self.counts[batch]
             log_factorials = torch.tensor(counts.data[counts.data > 1] + 1).lgamma().sum()
             return images(counts, slice(None)), log_factorials
 
-        return DataLoader(genes.tolist(), self.batch_size, shuffle, collate_fn=collate)
+        return DataLoader(genes.tolist(), self.batch_size, sampler=sampler, collate_fn=collate)
 
     def train_dataloader(self) -> DataLoader:
         """The rank's training genes, in a new order each epoch."""
-        return self._loader(self.own_share(self.train_idx), shuffle=True)
+        genes = self.own_share(self.train_idx)
+        return self._loader(
+            genes, RandomSampler(genes, num_samples=min(len(genes), self.genes_per_epoch))
+        )
 
     def val_dataloader(self) -> DataLoader:
         """The held-out genes, the same on every rank so that all stop together."""
-        return self._loader(self.val_idx, shuffle=False)
+        return self._loader(self.val_idx, None)
 
 
 class SplitCountsDataModule(TissueDataModule):

@@ -79,7 +79,8 @@ class Denoiser(nn.Module):
             self.last.weight *= 0.1
             self.last.bias.zero_()
 
-    def _patterns(self, network: OffsetNetwork) -> Tensor:
+    def patterns(self, network: OffsetNetwork) -> Tensor:
+        """The autoencoder's patterns, smoothed and adjusted by the image."""
         patterns = network.patterns()
         rings = torch.stack([patterns, *self.surroundings(patterns)])
         patterns = (self.pattern_kernels[:, None] * rings).sum(dim=0)
@@ -87,10 +88,10 @@ class Denoiser(nn.Module):
             patterns = patterns + self.histology(self.patches) * network.log_spread.exp()
         return patterns
 
-    def forward(self, counts: Tensor, network: OffsetNetwork) -> Tensor:
+    def forward(self, counts: Tensor, network: OffsetNetwork, patterns: Tensor) -> Tensor:
         """Fold changes over each gene's mean, pixels × genes."""
         sections = network.sections
-        deviation = network.deviation(network.encode(counts).mean, self._patterns(network))
+        deviation = network.deviation(network.encode(counts).mean, patterns)
         fold = sections.relative(positive_fold(deviation))
         flat = sections.shares[:, None] * sections.totals(counts)
 

@@ -22,7 +22,6 @@ from ._data import (
     HELD_OUT_SHARE,
     GeneDataModule,
     SplitCountsDataModule,
-    image_batches,
     split_counts,
 )
 from ._gene_modules import cluster_genes
@@ -218,7 +217,8 @@ class SpatialConvVAE(TissueModel):
         Parameters
         ----------
         max_epochs
-            Passes over the genes: as many as make about 400 steps, or 40 in the paper preset.
+            Passes over the genes, of at most 100 steps in the default preset. By default as
+            many as make about 400 steps, or 40 in the paper preset.
         batch_size
             Genes per step (128, or 64); fewer on large grids.
         validation_size
@@ -244,9 +244,9 @@ class SpatialConvVAE(TissueModel):
             counts, held_out = split_counts(counts, HELD_OUT_SHARE, rng)
         genes = rng.permutation(np.flatnonzero(np.diff(counts.indptr)))
         batch_size = recipe.batch_size if batch_size is None else batch_size
-        data = GeneDataModule(counts, genes, batch_size, validation_size)
+        data = GeneDataModule(counts, genes, batch_size, validation_size, recipe.max_steps)
         if max_epochs is None:
-            max_epochs = data.epochs_for(recipe.max_steps, recipe.max_epochs)
+            max_epochs = data.epochs_for(recipe.max_epochs)
         stops_early = recipe.early_stopping if early_stopping is None else early_stopping
         patience = trainer_kwargs.pop("early_stopping_patience", max(2, max_epochs // 5))
         plan = SpatialConvVAETrainingPlan(
@@ -328,10 +328,9 @@ class SpatialConvVAE(TissueModel):
         sizes = library_sizes(library_size, spots.sizes)
 
         table, start = empty_table(len(sizes), len(genes)), 0
-        for batch in image_batches(counts, batch_size, self.device):
-            rates = self.module.denoise(batch).cpu().numpy()[spots.grid.pixel_of_spot]
-            table[:, start : start + batch.shape[1]] = rates * sizes[:, None]
-            start += batch.shape[1]
+        for rates in patterns.denoised(self.module, counts, batch_size):
+            columns = slice(start, start := start + rates.shape[1])
+            table[:, columns] = rates.cpu().numpy()[spots.grid.pixel_of_spot] * sizes[:, None]
         return pd.DataFrame(table, index=spots.names, columns=genes, copy=False)
 
     def _significance(self, counts: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
@@ -394,7 +393,10 @@ class SpatialConvVAE(TissueModel):
         return pd.Series(labels, index=self._var(None).index, name=keys.MODULE)
 
     def get_module_scores(self, adata: Data | None = None) -> pd.DataFrame:
-        """Spots × modules: log2 of the denoised fold change, averaged over a module's genes."""
+        """Spots × modules: log2 of the denoised fold change, averaged over a module's genes.
+
+        Of a module with more than 200 genes, 200 of all abundances stand for the rest.
+        """
         if self.modules_ is None:
             raise RuntimeError("The model has no modules yet. Call find_modules() first.")
         counts, spots = self._trained_counts(adata)

@@ -55,11 +55,15 @@ class SpatialConvVAEModule(BaseModuleClass):
         """The maps that latents stand for."""
         return self.network.decode(latent)
 
-    def denoise(self, counts: Tensor) -> Tensor:
-        """The best estimate of each gene's expression per unit of pixel size."""
+    def denoise(self, counts: Tensor, patterns: Tensor | None = None) -> Tensor:
+        """The best estimate of each gene's expression per unit of pixel size.
+
+        `patterns` are the denoiser's, if they are at hand from an earlier batch.
+        """
         if self.denoiser is None:
             return self.network.rates(self.generative(self.inference(counts).mean), counts)
-        return self.network.rates(self.denoiser(counts, self.network), counts)
+        patterns = self.denoiser.patterns(self.network) if patterns is None else patterns
+        return self.network.rates(self.denoiser(counts, self.network, patterns), counts)
 
     def fold_changes(self, maps: Tensor) -> Tensor:
         """Maps or rates relative to their mean in each section; one where that is zero."""

@@ -1,5 +1,7 @@
 """What a trained module says about the genes' patterns. Counts are genes × pixels."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from scipy import sparse
@@ -7,13 +9,14 @@ from torch import Tensor
 
 from tissuevi.pp._graph import neighbor_mean
 
-from ._data import image_batches, images
+from ._data import MAX_BATCH_ENTRIES, MIN_BATCH_GENES, image_batches, images
 from ._gene_modules import pattern_directions
 from ._lattice import Lattice
 from ._layers import PixelMap
 from ._module import SpatialConvVAEModule
 
 _N_EXAMPLE_GENES = 256
+_N_AVERAGED_GENES = 200
 
 
 def _most_abundant(counts: sparse.csr_array) -> np.ndarray:
@@ -25,8 +28,19 @@ def latent_means(
     module: SpatialConvVAEModule, counts: sparse.csr_array, batch_size: int | None = None
 ) -> np.ndarray:
     """Genes × n_latent."""
-    batches = image_batches(counts, batch_size, module.device)
+    size = batch_size or max(MAX_BATCH_ENTRIES // counts.shape[1], MIN_BATCH_GENES)
+    batches = image_batches(counts, size, module.device)
     return torch.cat([module.inference(batch).mean for batch in batches]).cpu().numpy()
+
+
+@torch.no_grad()
+def denoised(
+    module: SpatialConvVAEModule, counts: sparse.csr_array, batch_size: int | None = None
+) -> Iterator[Tensor]:
+    """Pixels × genes, a batch of genes at a time."""
+    patterns = module.denoiser and module.denoiser.patterns(module.network)
+    for batch in image_batches(counts, batch_size, module.device):
+        yield module.denoise(batch, patterns)
 
 
 @torch.no_grad()
@@ -45,17 +59,18 @@ def spatial_scores(
     Twice the square root stands in for the logarithm, which silent regions would dominate.
     """
     around, shares, scores = PixelMap(neighbor_mean(lattice.adjacency())), module.shares, []
-    for batch in image_batches(counts, None, module.device):
-        roots = module.sections.centred(2 * module.fold_changes(module.denoise(batch)).sqrt())
-        scores.append((shares @ (roots * around(roots))).clamp(min=0).sqrt() * batch.any(dim=0))
-    return torch.cat(scores).cpu().numpy()
+    for rates in denoised(module, counts):
+        roots = module.sections.centred(2 * module.fold_changes(rates).sqrt())
+        scores.append((shares @ (roots * around(roots))).clamp(min=0).sqrt())
+    return torch.cat(scores).cpu().numpy() * (np.diff(counts.indptr) > 0)
 
 
 @torch.no_grad()
 def mean_fold(module: SpatialConvVAEModule, counts: sparse.csr_array) -> np.ndarray:
     """Each pixel's denoised fold change, averaged over the genes."""
-    batches = image_batches(counts, None, module.device)
-    sums = [module.fold_changes(module.denoise(batch)).sum(dim=1) for batch in batches]
+    ranks = np.linspace(0, counts.shape[0] - 1, min(counts.shape[0], _N_AVERAGED_GENES))
+    counts = counts[np.argsort(counts.sum(axis=1), kind="stable")[ranks.round().astype(int)]]
+    sums = [module.fold_changes(rates).sum(dim=1) for rates in denoised(module, counts)]
     return torch.stack(sums).sum(dim=0).cpu().numpy() / counts.shape[0]
 
 

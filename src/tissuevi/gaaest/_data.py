@@ -7,6 +7,7 @@ from math import ceil
 from typing import Self
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from torch.utils.data import DataLoader
@@ -29,8 +30,9 @@ SPOTS_PER_PASS = 32_768
 # A step joins tiles from all over the study, so that its statistics are those of the whole.
 TILES_PER_STEP = 16
 MAX_STEPS_PER_EPOCH = 8
-# The training grows with the square root of the number of spots, up to this many times.
-MAX_LENGTHENING = 2
+# One section's length of training suffices for this many spatial components.
+PATTERNS_PER_TRAINING = 5
+MAX_LENGTHENING = 3
 
 
 def message_graph(graph: sparse.csr_array, depth: np.ndarray, recipe: Recipe) -> sparse.csr_array:
@@ -75,7 +77,7 @@ class SpotData:
     def with_halo(self, spots: np.ndarray, n_hops: int) -> np.ndarray:
         """The spots within `n_hops` of `spots`, which fix their embedding exactly."""
         for _ in range(n_hops):
-            spots = np.flatnonzero(np.bincount(self.graph[spots].indices))
+            spots = np.sort(pd.unique(self.graph[spots].indices))
         return spots
 
     def tiles_with_halo(self, size: int | None, n_hops: int) -> Iterator[tuple[np.ndarray, ...]]:
@@ -85,10 +87,11 @@ class SpotData:
         for tile in self.places.tiling.tiles(size):
             yield tile, self.with_halo(tile, n_hops)
 
-    def n_spatial_components(self, spots: np.ndarray) -> int:
+    def n_spatial_components(self) -> int:
         """How many input components are mostly spatial: a floor for the number of domains."""
         if not isinstance(self.features, torch.Tensor):
             return 0
+        spots = self.places.tiling.sample(SPOTS_PER_STEP, SPOTS_PER_STEP // TILES_PER_STEP)
         graph = among(self.places.smoothing.graph, spots)
         return int(np.sum(morans_i(sparse.csr_array(self.features[spots].numpy()), graph) > 0.5))
 
@@ -106,8 +109,11 @@ class SpotDataModule(TissueDataModule):
         return n_ranks * ceil(len(self.data) / self.batch_size / n_ranks)
 
     def epochs_for(self, n_steps: int) -> int:
-        """`n_steps` suits one section. More spots hold more to learn, but not in proportion."""
-        n_steps *= np.clip(np.sqrt(len(self.data) / SPOTS_PER_STEP), 1, MAX_LENGTHENING)
+        """`n_steps` suits one section. Only more spots with more patterns among them need more."""
+        if (n_sections := len(self.data) / SPOTS_PER_STEP) > 1:
+            n_patterns = self.data.n_spatial_components()
+            need = min(np.sqrt(n_sections), n_patterns / PATTERNS_PER_TRAINING)
+            n_steps = round(n_steps * np.clip(need, 1, MAX_LENGTHENING))
         return ceil(n_steps / min(self._n_groups(1), MAX_STEPS_PER_EPOCH))
 
     def groups(self, n_ranks: int) -> list[np.ndarray]:

@@ -20,7 +20,7 @@ from ._presets import Recipe
 
 # Above this many spots, clusters are fitted on a sample of small patches.
 MAX_CLUSTERED_SPOTS = 16_000
-PATCH_SIZE = 96
+PATCH_SIZE = 128
 # An empty spot's probabilities are this far on the way to equal ones.
 EMPTY_SPOT_DOUBT = 0.5
 MAX_SECTION_INFORMATION = 0.5
@@ -79,7 +79,7 @@ class DomainModel(TissueModel):
         smoothing = self.recipe_.smoothing or 0
         search = DomainSearch(embedding, places.smoothing, sample, smoothing, self.seed_)
         if n_domains is None:
-            floor = data.n_spatial_components(sample)
+            floor = data.n_spatial_components()
             fitted, self.stability_ = search.fit_stable_count(method, floor)
         else:
             fitted = search.fit(n_domains, method)

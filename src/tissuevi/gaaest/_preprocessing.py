@@ -15,7 +15,7 @@ from tissuevi.pp._autocorrelation import measure_smoothing
 from tissuevi.pp._batches import BatchCorrection
 from tissuevi.pp._features import Components, Effects, FeatureMap, Logged
 from tissuevi.pp._graph import among
-from tissuevi.pp._pooling import pool_size_for
+from tissuevi.pp._pool_size import pool_size_for
 from tissuevi.pp._shared_genes import shared_genes
 from tissuevi.pp._tiling import Tiling
 
@@ -23,9 +23,13 @@ from ._layers import Features
 from ._places import Places
 from ._presets import FINE_STRUCTURE, Recipe
 
-MAX_FITTED_SPOTS = 20_000
+# Genes and components are fitted on a sample, which is smaller where spots hold many genes.
+MAX_FITTED_SPOTS = 32_000
+MAX_FITTED_ENTRIES = 10_000_000
 MAX_SPOTS_PER_BATCH = 8000
 PATCH_SIZE = 256
+# Pools are sized so that regions span several of them, but single cells make adjacent ones alike.
+MIN_POOLED_SMOOTHING = 2
 
 
 def _sample_of(
@@ -72,7 +76,7 @@ class Modality:
             named = zip(tissue.batches.names, members(tissue.batches.codes), strict=True)
             each = (
                 (name, *_sample_of(own, expression, features, places))
-                for name, own in sorted(named, key=lambda batch: (-len(batch[1]), batch[0]))
+                for name, own in sorted(named, key=lambda batch: -len(batch[1]))
             )
             fitted.batches = BatchCorrection.fit(features, logged, groups, each)
         if recipe.n_components is None:
@@ -113,10 +117,13 @@ class Modality:
             return features.standardize(logged, effects, groups), logged.depth
 
         scores, depth = torch.empty(len(groups), self.n_inputs), np.empty(len(groups))
-        for spots, values in expression.blocks():
+
+        def fill(spots: slice, values: sparse.csr_array) -> None:
             logged = features.logged(values, columns)
             genes = features.standardize(logged, effects, groups[spots])
             scores[spots], depth[spots] = components.transform(genes), logged.depth
+
+        expression.by_block(fill)
         return scores, depth
 
     def restore(self, inputs: np.ndarray, genes: np.ndarray) -> np.ndarray:
@@ -147,11 +154,15 @@ def fit_preprocessing(
     if recipe.pool_size is None:
         recipe = replace(recipe, pool_size=pool_size_for(tissue))
     places = Places(tissue, recipe)
-    sample = places.tiling.sample(MAX_FITTED_SPOTS, PATCH_SIZE)
+    affordable = places.tissue.modalities[0].spots_holding(MAX_FITTED_ENTRIES)
+    n_spots = min(max(affordable, MAX_SPOTS_PER_BATCH), MAX_FITTED_SPOTS)
+    sample = places.tiling.sample(n_spots, PATCH_SIZE)
     fitted = [Modality.fit(each, places, sample, recipe) for each in places.tissue.modalities]
     scores = [each.numpy() for _, each in fitted if each is not None]
     if recipe.smoothing is None:
-        recipe = replace(recipe, smoothing=measure_smoothing(scores, among(places.graph, sample)))
+        measured = measure_smoothing(scores, among(places.graph, sample))
+        floor = 0 if recipe.pool_size == 1 else MIN_POOLED_SMOOTHING
+        recipe = replace(recipe, smoothing=max(measured, floor))
     if scores and recipe.smoothing == 0:
         recipe = replace(recipe, **{**FINE_STRUCTURE, **choices})
     return recipe, list(_balanced(fitted, recipe.whitening)), places

@@ -6,10 +6,12 @@ import numpy as np
 from scipy import sparse
 
 from tissuevi._inputs import membership
+from tissuevi._threads import in_threads
 
 from ._graph import diffusion, neighbor_mean
 
 MAX_SMOOTHING = 7
+_SPOTS_PER_BLOCK = 512
 _MAX_PROBES = 6000
 _N_PROBED_COMPONENTS = 20
 
@@ -34,11 +36,14 @@ def morans_i(
     summing = membership(np.zeros(values.shape[0], int) if groups is None else groups).astype(float)
     sums, lagged = ((rows @ values).toarray() for rows in (summing, summing @ weights))
     means = sums / summing.sum(axis=1).clip(min=1)[:, None]
-    products = -(means * lagged).sum(axis=0)
+
     # In blocks, because the neighbour means are several times denser than the values.
-    for start in range(0, values.shape[0], 1024):
-        spots = slice(start, start + 1024)
-        products += (weights[spots] @ values).multiply(values[spots]).sum(axis=0, dtype=np.float64)
+    def block_products(start: int) -> np.ndarray:
+        spots = slice(start, start + _SPOTS_PER_BLOCK)
+        return (weights[spots] @ values).multiply(values[spots]).sum(axis=0, dtype=np.float64)
+
+    blocks = in_threads(block_products, range(0, values.shape[0], _SPOTS_PER_BLOCK))
+    products = sum(blocks) - (means * lagged).sum(axis=0)
     total = np.bincount(values.indices, values.data.astype(np.float64) ** 2, values.shape[1])
     squares = total - (means * sums).sum(axis=0)
     return np.divide(products, squares, out=np.zeros_like(squares), where=squares > 1e-10 * total)

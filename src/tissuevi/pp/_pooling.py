@@ -4,28 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy import sparse, stats
+from scipy import sparse
 from scipy.spatial import KDTree
 
-from tissuevi._inputs import Expression, Groups, Tissue, bin_positions, members, membership
+from tissuevi._inputs import Expression, Groups, Tissue, as_csr, bin_positions, members, membership
 
-# Pools aim at this many counts per effective gene. Visium spots have 0.5 to 5.
-COUNTS_PER_GENE = 0.5
-MIN_POOL_SIZE = 4
-MIN_POOLS = 2000
 _N_INTERPOLATED = 4
-
-
-def pool_size_for(tissue: Tissue) -> int:
-    """How many spots it takes to fill a pool; 1 if they need no pooling."""
-    leading, largest = tissue.modalities[0], tissue.n_spots // MIN_POOLS
-    if leading.data_type != "counts" or tissue.graph is not None or largest < MIN_POOL_SIZE:
-        return 1
-    counts = leading.rows(np.arange(0, tissue.n_spots, -(-tissue.n_spots // 20_000)))
-    n_effective_genes = np.exp(stats.entropy(counts.sum(axis=0) + 1e-9))
-    depth = max(counts.sum() / counts.shape[0], 1e-3)
-    size = min(int(COUNTS_PER_GENE * n_effective_genes / depth), largest)
-    return size if size >= MIN_POOL_SIZE else 1
 
 
 @dataclass
@@ -50,7 +34,7 @@ class Pools:
         return cls(of_spot, centres, tissue.sections.codes[first])
 
     def _pooled(self, expression: Expression) -> Expression:
-        sums = expression.summed(self.of_spot)
+        sums = as_csr(expression.summed(self.of_spot))
         if expression.data_type == "normalized":
             sums = sparse.diags_array(1 / np.bincount(self.of_spot)) @ sums
         return replace(expression, matrix=sums)

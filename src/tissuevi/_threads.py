@@ -1,0 +1,19 @@
+"""Run NumPy and SciPy work on the cores that torch uses."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+# Each thread holds a block of the data.
+MAX_THREADS = 8
+
+
+def in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """`work` on each item, in order."""
+    with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS)) as pool:
+        return list(pool.map(work, items))

@@ -1,6 +1,6 @@
 """tissuevi from raw counts to labels, in the same form as `peers.py`."""
 
-from tissuevi import GAAEST, SpatialConvVAE
+from tissuevi import GAAEST, SpatialConvVAE, tl
 
 
 def _pipeline(preset):
@@ -30,6 +30,16 @@ def genes():
         model = SpatialConvVAE(adata, seed=seed)
         model.train(enable_progress_bar=False)
         model.get_latent_representation()
+        return model.spots_.grid.pixel_of_spot
+
+    return run
+
+
+def patterns():
+    """`genes`, and then the scores, tests and modules."""
+
+    def run(adata, n_domains, seed, is_array):
+        model = tl.gene_patterns(adata, seed=seed, train_kwargs={"enable_progress_bar": False})
         return model.spots_.grid.pixel_of_spot
 
     return run

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 import anndata as ad
 import pandas as pd
-from tissues import score, tiled_cells, visium_hd
+from tissues import score, thinned_visium, tiled_cells, visium_hd
 from worker import run_worker
 
 INPUTS = {
@@ -17,7 +17,8 @@ INPUTS = {
         lambda data: ad.read_h5ad(data / "other" / "dlpfc_151673_crop.h5ad"),
         ["ours.default"],
     ),
-    "visium_hd": (visium_hd, ["ours.default", "ours.genes"]),
+    "visium_hd": (visium_hd, ["ours.default", "ours.genes", "ours.patterns"]),
+    "visium_thinned": (thinned_visium, ["ours.default"]),
 }
 
 
@@ -36,10 +37,10 @@ def main():
         with TemporaryDirectory() as folder:
             adata.write_h5ad(path := Path(folder) / f"{name}.h5ad")
             for method in methods:
-                for seed in args.seeds[: 1 if method in ("ours.genes", "ours.backed") else None]:
+                for seed in args.seeds[: None if method == "ours.default" else 1]:
                     result = run_worker(method, path, args.peer_python, seed)
                     labels = result.pop("labels")
-                    if method == "ours.genes":
+                    if method in ("ours.genes", "ours.patterns"):
                         result["pixels"] = max(labels) + 1
                     else:
                         result["ARI"] = score(adata.obs["domain"], labels)

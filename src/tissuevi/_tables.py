@@ -1,11 +1,13 @@
 """Dense spots × genes results."""
 
+from typing import Literal
+
 import numpy as np
 
 MAX_TABLE_GB = 8
 
 
-def empty_table(n_spots: int, n_genes: int) -> np.ndarray:
+def empty_table(n_spots: int, n_genes: int, order: Literal["C", "F"] = "C") -> np.ndarray:
     """A float32 array to fill, or a refusal if it would exhaust a laptop's memory."""
     if (gigabytes := 4e-9 * n_spots * n_genes) > MAX_TABLE_GB:
         raise ValueError(
@@ -13,7 +15,7 @@ def empty_table(n_spots: int, n_genes: int) -> np.ndarray:
             f"{MAX_TABLE_GB} GB is the limit. Ask for fewer genes with gene_list=, or for fewer "
             "spots."
         )
-    return np.empty((n_spots, n_genes), np.float32)
+    return np.empty((n_spots, n_genes), np.float32, order)
 
 
 def library_sizes(library_size: float | str, observed: np.ndarray) -> np.ndarray:

@@ -49,13 +49,14 @@ def check_request(n_domains: int | None, method: str, n_spots: int) -> None:
 class DomainSearch:
     """An embedding to be clustered.
 
-    Clusters are fitted on the spots in `sample`, and `n_steps` is the number of `smoothing` steps
-    around which the consensus looks.
+    Clusters are fitted on the spots in `sample`, their stability is measured on those in `probes`,
+    and `n_steps` is the number of `smoothing` steps around which the consensus looks.
     """
 
     embedding: Tensor
     smoothing: Smoothing
     sample: np.ndarray
+    probes: np.ndarray
     n_steps: int
     seed: int
 
@@ -67,23 +68,18 @@ class DomainSearch:
         return [round(factor * self.n_steps) for factor in (0.5, 1, 2)]
 
     @cached_property
-    def _diffused(self) -> dict[int, Tensor]:
-        """The sample after each number of steps that the consensus or its classifier uses."""
+    def _diffused(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """The sample and the probes, after each number of steps that is used."""
         # The wider scales let a linear rule mimic the pull of the neighbours' labels.
         steps = sorted({*self._scales, self.n_steps + 1, 3 * self.n_steps + 3})
         embedding, views = self.embedding, {}
         for n_steps, n_more in zip(steps, np.diff(steps, prepend=0), strict=True):
             embedding = self.smoothing(embedding, n_more)
-            views[n_steps] = embedding[self.sample]
+            views[n_steps] = embedding[self.sample], embedding[self.probes]
         return views
 
-    @cached_property
-    def _views(self) -> list[Tensor]:
-        return [self._diffused[n_steps] for n_steps in self._scales]
-
-    @cached_property
-    def _neighbors(self) -> SparseMatrix:
-        neighbors = neighbor_mean(among(self.smoothing.graph, self.sample))
+    def _neighbors(self, spots: np.ndarray) -> SparseMatrix:
+        neighbors = neighbor_mean(among(self.smoothing.graph, spots))
         return SparseMatrix.from_scipy(neighbors).to(self.embedding.device)
 
     def fit_stable_count(
@@ -91,7 +87,8 @@ class DomainSearch:
     ) -> tuple[DomainClassifier, pd.DataFrame]:
         """Choose the number of domains too. The table has each count's stability."""
         counts = [count for count in CANDIDATE_COUNTS if count <= len(self.sample) // 2]
-        curve = stability_curve(self._views, counts, self._neighbors, self._rng())
+        views = [self._diffused[n_steps][1] for n_steps in self._scales]
+        curve = stability_curve(views, counts, self._neighbors(self.probes), self._rng())
         count = choose_count(curve.loc[min(at_least, counts[-1]) :])
         fitted = self.fit(count, method)
         # A cluster of outliers is stable too, but it is no domain.
@@ -104,8 +101,10 @@ class DomainSearch:
     def fit(self, n_domains: int, method: Method) -> DomainClassifier:
         """Cluster the spots, and return the classifier that reproduces the clusters."""
         if method == "consensus":
-            labels = consensus_labels(self._views, n_domains, self._neighbors, self._rng())
-            steps, features = list(self._diffused), torch.cat(list(self._diffused.values()), dim=1)
+            views = [self._diffused[n_steps][0] for n_steps in self._scales]
+            labels = consensus_labels(views, n_domains, self._neighbors(self.sample), self._rng())
+            steps = list(self._diffused)
+            features = torch.cat([self._diffused[n_steps][0] for n_steps in steps], dim=1)
             rule = logistic_regression(features, labels)
         else:
             steps, rule = [0], self._fit_without_coordinates(n_domains, method)

@@ -325,12 +325,12 @@ class SpatialConvVAE(TissueModel):
             positions = self._gene_positions(adata, gene_list)
             counts, genes = counts[positions], genes[positions]
         spots = spots if indices is None else spots[np.asarray(indices)]
-        sizes = library_sizes(library_size, spots.sizes)
+        sizes, pixels = library_sizes(library_size, spots.sizes), spots.grid.pixel_of_spot
 
-        table, start = empty_table(len(sizes), len(genes)), 0
+        table, start = empty_table(len(sizes), len(genes), order="F"), 0
         for rates in patterns.denoised(self.module, counts, batch_size):
             columns = slice(start, start := start + rates.shape[1])
-            table[:, columns] = rates.cpu().numpy()[spots.grid.pixel_of_spot] * sizes[:, None]
+            table.T[columns] = rates.T.contiguous().cpu().numpy().take(pixels, axis=1) * sizes
         return pd.DataFrame(table, index=spots.names, columns=genes, copy=False)
 
     def _significance(self, counts: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:

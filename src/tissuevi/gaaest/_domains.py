@@ -18,8 +18,9 @@ from ._data import SpotData
 from ._preprocessing import Modality
 from ._presets import Recipe
 
-# Above this many spots, clusters are fitted on a sample of small patches.
+# Above this many spots, clusters are fitted and their stability is measured on small patches.
 MAX_CLUSTERED_SPOTS = 16_000
+MAX_PROBED_SPOTS = 8000
 PATCH_SIZE = 128
 # An empty spot's probabilities are this far on the way to equal ones.
 EMPTY_SPOT_DOUBT = 0.5
@@ -75,9 +76,12 @@ class DomainModel(TissueModel):
         method, data = method or self.recipe_.method, self._spot_data(None)
         check_request(n_domains, method, len(data))
         places, embedding = data.places, self._clustering_space(data)
-        sample = places.tiling.sample(MAX_CLUSTERED_SPOTS, PATCH_SIZE, self.seed_)
+        sample, probes = (
+            places.tiling.sample(size, PATCH_SIZE, self.seed_)
+            for size in (MAX_CLUSTERED_SPOTS, MAX_PROBED_SPOTS)
+        )
         smoothing = self.recipe_.smoothing or 0
-        search = DomainSearch(embedding, places.smoothing, sample, smoothing, self.seed_)
+        search = DomainSearch(embedding, places.smoothing, sample, probes, smoothing, self.seed_)
         if n_domains is None:
             floor = data.n_spatial_components()
             fitted, self.stability_ = search.fit_stable_count(method, floor)

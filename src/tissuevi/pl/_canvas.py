@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import matplotlib.pyplot as plt
@@ -22,7 +23,7 @@ PANEL_INCHES = 4.0
 MAX_COLUMNS = 4
 # More spots than this in a panel are too small to be seen as discs, and are drawn as pixels.
 MAX_DISCS = 20_000
-MAX_RASTER_SIDE = 1200
+MAX_RASTER_SIDE = 1000
 ALPHA_OVER_IMAGE = 0.55
 
 
@@ -56,44 +57,45 @@ def frame(ax: Axes, points: np.ndarray, margin: float, title: str) -> None:
     ax.set_axis_off()
 
 
-def _diameter(points: np.ndarray) -> float:
-    """Of discs that just cover the tissue."""
-    tree = KDTree(points, balanced_tree=False, compact_nodes=False)
-    # The third neighbour, since the nearest of scattered cells is much closer than their spacing.
-    spacing = tree.query(points[:: max(1, len(points) // 2000)], [min(4, len(points))])[0]
-    return 1.05 * float(np.median(spacing)) or 1.0
+class _Spots:
+    """One section's spots, as discs that just cover the tissue or, if too many, as pixels."""
 
+    def __init__(self, points: np.ndarray) -> None:
+        tree = KDTree(points, balanced_tree=False, compact_nodes=False)
+        # The third neighbour: the nearest of scattered cells is much closer than their spacing.
+        spacing = tree.query(points[:: max(1, len(points) // 2000)], [min(4, len(points))])[0]
+        self.points, self.diameter = points, 1.05 * float(np.median(spacing)) or 1.0
 
-def _draw_discs(
-    ax: Axes, points: np.ndarray, diameter: float, values: np.ndarray, **style: Any
-) -> ScalarMappable:
-    discs = EllipseCollection(
-        diameter,
-        diameter,
-        0,
-        units="xy",
-        offsets=points,
-        offset_transform=ax.transData,
-        linewidths=0,
-        rasterized=True,
-        **{"array" if values.ndim == 1 else "facecolors": values, **style},
-    )
-    ax.add_collection(discs, autolim=False)
-    return discs
+    @cached_property
+    def _spot_at_pixel(self) -> np.ndarray:
+        """-1 where there is none."""
+        points = self.points
+        side = max(self.diameter / 4, np.ptp(points, axis=0).max() / MAX_RASTER_SIDE)
+        columns, rows = np.rint((points - points.min(axis=0)) / side).astype(int).T
+        spot_at = np.full((rows.max() + 1, columns.max() + 1), -1)
+        spot_at[rows, columns] = np.arange(len(points))
+        distance, nearest = ndimage.distance_transform_edt(spot_at < 0, return_indices=True)
+        return np.where(distance <= 0.7 * self.diameter / side + 0.5, spot_at[*nearest], -1)
 
-
-def _draw_pixels(
-    ax: Axes, points: np.ndarray, diameter: float, values: np.ndarray, **style: Any
-) -> ScalarMappable:
-    side = max(diameter / 4, np.ptp(points, axis=0).max() / MAX_RASTER_SIDE)
-    columns, rows = np.rint((points - points.min(axis=0)) / side).astype(int).T
-    spot_at = np.full((rows.max() + 1, columns.max() + 1), -1)
-    spot_at[rows, columns] = np.arange(len(points))
-    distance, nearest = ndimage.distance_transform_edt(spot_at < 0, return_indices=True)
-    image, is_bare = values[spot_at[*nearest]], distance > 0.7 * diameter / side + 0.5
-    image[is_bare] = np.nan if values.ndim == 1 else 0
-    (left, top), (right, bottom) = points.min(axis=0), points.max(axis=0)
-    return ax.imshow(image, extent=(left, right, bottom, top), origin="upper", **style)
+    def draw(self, ax: Axes, values: np.ndarray, **style: Any) -> ScalarMappable:
+        if len(values) > MAX_DISCS:
+            bare = np.full_like(values[:1], np.nan if values.ndim == 1 else 0)
+            image = np.concatenate([values, bare]).astype(np.float32)[self._spot_at_pixel]
+            (left, top), (right, bottom) = self.points.min(axis=0), self.points.max(axis=0)
+            return ax.imshow(image, extent=(left, right, bottom, top), origin="upper", **style)
+        discs = EllipseCollection(
+            self.diameter,
+            self.diameter,
+            0,
+            units="xy",
+            offsets=self.points,
+            offset_transform=ax.transData,
+            linewidths=0,
+            rasterized=True,
+            **{"array" if values.ndim == 1 else "facecolors": values, **style},
+        )
+        ax.add_collection(discs, autolim=False)
+        return discs
 
 
 @dataclass
@@ -127,25 +129,23 @@ class Canvas:
         tissue = model._tissue(data)
         return cls(spot_table(model._data(data)), tissue.coordinates[:, :2], tissue.sections)
 
+    @cached_property
+    def _shapes(self) -> list[tuple[np.ndarray, _Spots]]:
+        return [(spots, _Spots(self.coordinates[spots])) for spots in members(self.sections.codes)]
+
     def draw(
         self, axes: list[Axes], values: np.ndarray, title: str, **style: Any
     ) -> ScalarMappable:
         """One section on each of `axes`. `values` are numbers, or spots × RGBA."""
-        parts = zip(axes, members(self.sections.codes), self.sections.names, strict=True)
-        for ax, spots, name in parts:
+        for ax, name, (spots, shape) in zip(axes, self.sections.names, self._shapes, strict=True):
             if self.image_key:
                 key = None if self.image_key is True else self.image_key
                 image, scale = read_image(self.table, spots, name, key)
                 height, width = np.array(image.shape[:2]) / scale
                 ax.imshow(image, extent=(0, width, height, 0), origin="upper", cmap="gray")
                 style = {"alpha": ALPHA_OVER_IMAGE, **style}
-            points = self.coordinates[spots]
-            draw = _draw_discs if len(spots) <= MAX_DISCS else _draw_pixels
-            diameter = _diameter(points)
-            drawn = draw(
-                ax, points, diameter * (0.8 if self.image_key else 1), values[spots], **style
-            )
-            frame(ax, points, diameter, f"{name}: {title}" if name else title)
+            drawn = shape.draw(ax, values[spots], **style)
+            frame(ax, shape.points, shape.diameter, f"{name}: {title}" if name else title)
         return drawn
 
     def draw_maps(

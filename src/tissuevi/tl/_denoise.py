@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.special import gammaln, xlogy
 
 from tissuevi._checks import positions_of
-from tissuevi._inputs import gene_identifiers, read_expression
+from tissuevi._inputs import gene_identifiers, membership, read_expression
 from tissuevi._tables import empty_table, library_sizes
 
 _SHAPES = np.geomspace(1e-3, 1e4, 85)
@@ -25,10 +25,8 @@ def _fit_priors(counts: sparse.csc_array, sizes: np.ndarray) -> tuple[np.ndarray
     size_class = (np.log1p(sizes) / np.log1p(sizes.max()) * (_N_SIZE_CLASSES - 1)).astype(int)
     n_spots = np.bincount(size_class, minlength=_N_SIZE_CLASSES)
     class_size = np.bincount(size_class, sizes, _N_SIZE_CLASSES) / n_spots.clip(min=1)
-    totals = sparse.coo_array(
-        (values, (gene, size_class[counts.indices])), shape=(n_genes, _N_SIZE_CLASSES)
-    ).toarray()
-    levels, level = np.unique(values, return_inverse=True)
+    totals = (membership(size_class, _N_SIZE_CLASSES) @ counts).toarray().T.astype(float)
+    level, levels = pd.factorize(values)
     histogram = sparse.csr_array((np.ones(len(values)), (gene, level)), (n_genes, len(levels)))
 
     likelihoods, means = [], []

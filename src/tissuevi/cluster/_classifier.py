@@ -16,8 +16,9 @@ from tissuevi.pp._graph import Smoothing
 from ._kmeans import principal_axes
 
 PENALTY = 1e-4
-# Directions with less than this share of the largest spread are not whitened fully.
-WHITENING_FLOOR = 0.02
+# Directions with less than this share of the largest spread are not whitened fully. A rule that
+# leans on them fits its own section no better, and new sections worse.
+WHITENING_FLOOR = 0.3
 
 
 def logistic_regression(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

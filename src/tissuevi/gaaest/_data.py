@@ -109,11 +109,12 @@ class SpotDataModule(TissueDataModule):
         return n_ranks * ceil(len(self.data) / self.batch_size / n_ranks)
 
     def epochs_for(self, n_steps: int) -> int:
-        """`n_steps` suits one section. Only more spots with more patterns among them need more."""
-        if (n_sections := len(self.data) / SPOTS_PER_STEP) > 1:
-            n_patterns = self.data.n_spatial_components()
-            need = min(np.sqrt(n_sections), n_patterns / PATTERNS_PER_TRAINING)
-            n_steps = round(n_steps * np.clip(need, 1, MAX_LENGTHENING))
+        """`n_steps` suits one section. More spots need more if they hold patterns or batches."""
+        if (size := len(self.data) / SPOTS_PER_STEP) > 1:
+            need = min(np.sqrt(size), self.data.n_spatial_components() / PATTERNS_PER_TRAINING)
+            batches = self.data.places.tissue.batches
+            least = 2 if batches and len(batches.names) > 1 else 1
+            n_steps = round(n_steps * np.clip(need, least, MAX_LENGTHENING))
         return ceil(n_steps / min(self._n_groups(1), MAX_STEPS_PER_EPOCH))
 
     def groups(self, n_ranks: int) -> list[np.ndarray]:

@@ -214,7 +214,7 @@ class GAAEST(DomainModel):
         max_epochs
             An epoch is one pass over the spots, but at most 8 steps. By default as many as make 60
             steps on one section (600 in the paper preset), and up to three times that on large
-            data with many patterns.
+            data with many patterns or several batches.
         batch_size
             Spots per step, taken as compact tiles; 8,192 by default.
         accelerator, devices

@@ -32,16 +32,20 @@ def as_text(name: object) -> str:
     return str(name).replace("$", r"\$")
 
 
-def panels(n_panels: int, ax: Axes | None = None, n_columns: int = MAX_COLUMNS) -> list[Axes]:
-    """A new figure with `n_panels` axes, or the caller's own `ax`."""
+def panels(
+    n_panels: int,
+    ax: Axes | None = None,
+    n_columns: int = MAX_COLUMNS,
+    size: tuple[float, float] = (5, 4),
+) -> list[Axes]:
+    """A new figure with `n_panels` axes of `size` inches each, or the caller's own `ax`."""
     if ax is not None:
         if n_panels > 1:
             raise ValueError(f"This plot has {n_panels} panels, so it cannot go into one ax.")
         return [ax]
     n_columns = min(n_panels, n_columns)
     n_rows = -(-n_panels // n_columns)
-    size = (1.25 * PANEL_INCHES * n_columns, PANEL_INCHES * n_rows)
-    figure = plt.figure(figsize=size, layout="constrained")
+    figure = plt.figure(figsize=(size[0] * n_columns, size[1] * n_rows), layout="constrained")
     return [figure.add_subplot(n_rows, n_columns, number + 1) for number in range(n_panels)]
 
 
@@ -129,6 +133,11 @@ class Canvas:
         tissue = model._tissue(data)
         return cls(spot_table(model._data(data)), tissue.coordinates[:, :2], tissue.sections)
 
+    def panel_size(self, margin: float = 1.0) -> tuple[float, float]:
+        """In inches, shaped like the first section, with a `margin` for its key."""
+        width, height = np.ptp(self._shapes[0][1].points, axis=0) + self._shapes[0][1].diameter
+        return PANEL_INCHES + margin, PANEL_INCHES * float(np.clip(height / width, 0.35, 1.3)) + 0.3
+
     @cached_property
     def _shapes(self) -> list[tuple[np.ndarray, _Spots]]:
         return [(spots, _Spots(self.coordinates[spots])) for spots in members(self.sections.codes)]
@@ -158,7 +167,7 @@ class Canvas:
         """A panel for each column of `maps` and each section, on one colour scale per column."""
         n_sections = len(self.sections.names)
         n_columns = n_sections if 1 < n_sections <= MAX_COLUMNS else MAX_COLUMNS
-        axes = panels(maps.shape[1] * n_sections, ax, n_columns)
+        axes = panels(maps.shape[1] * n_sections, ax, n_columns, self.panel_size())
         for number, (title, column) in enumerate(maps.items()):
             own, values = axes[number * n_sections :][:n_sections], column.to_numpy(float)
             drawn = self.draw(own, values, str(title), **style_for(values))

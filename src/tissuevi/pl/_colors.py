@@ -13,7 +13,7 @@ from tissuevi._inputs import Data
 from ._canvas import as_text
 
 MISSING_COLOR = "lightgray"
-_LEGEND_ROWS = 18
+LEGEND_ROWS = 18
 
 
 def category_colors(adata: Data, key: str, labels: pd.Categorical) -> list[str]:
@@ -40,7 +40,7 @@ def draw_legend(ax: Axes, labels: pd.Categorical, colors: list[str]) -> None:
         [as_text(name) for name in labels.categories],
         loc="center left",
         bbox_to_anchor=(1, 0.5),
-        ncols=max(1, -(-len(colors) // _LEGEND_ROWS)),
+        ncols=max(1, -(-len(colors) // LEGEND_ROWS)),
         frameon=False,
         fontsize="small",
         handletextpad=0,

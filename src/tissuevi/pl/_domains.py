@@ -10,7 +10,7 @@ from tissuevi._inputs import Data
 from tissuevi.tl import domain_composition
 
 from ._canvas import MAX_COLUMNS, Canvas, as_text, one_or_all, panels
-from ._colors import category_colors, draw_legend, paint
+from ._colors import LEGEND_ROWS, category_colors, draw_legend, paint
 
 
 def domains(
@@ -52,7 +52,8 @@ def domains(
         check_key(argument, column, canvas.table.obs, "adata.obs")
     n_panels = len(canvas.sections.names) * len(columns)
     n_columns = 2 if reference_key and n_panels <= 6 else MAX_COLUMNS
-    axes = panels(n_panels, ax, n_columns)
+    n_labels = max(canvas.table.obs[column].nunique() for column in columns.values())
+    axes = panels(n_panels, ax, n_columns, canvas.panel_size(margin=1 + n_labels // LEGEND_ROWS))
     for offset, column in enumerate(columns.values()):
         labels, own = pd.Categorical(canvas.table.obs[column]), axes[offset :: len(columns)]
         colors = category_colors(adata, column, labels)
@@ -88,10 +89,8 @@ def composition(
     shares = domain_composition(adata, key, sample_key)
     labels = pd.Categorical(shares.columns, shares.columns)
     colors = category_colors(adata, key, labels)
-    is_new = ax is None
-    (ax,) = panels(1, ax)
-    if is_new:
-        ax.figure.set_size_inches(7, 1.5 + 0.25 * max(len(shares), min(len(colors), 18) - 4))  # type: ignore[union-attr]
+    height = 1 + max(0.3 * len(shares), 0.2 * min(len(colors), LEGEND_ROWS))
+    (ax,) = panels(1, ax, size=(7, height))
     rows, starts = np.arange(len(shares)), shares.cumsum(axis=1) - shares
     for domain, color in zip(shares, colors, strict=True):
         ax.barh(rows, shares[domain], left=starts[domain], color=color)

@@ -23,8 +23,7 @@ def training(model: TissueModel) -> list[Axes]:
         curves.setdefault(name.removesuffix(f"_{part}"), {})[part] = table.to_numpy()[:, 0]
     if "elbo" in curves:
         del curves["train_loss"]  # The same curve.
-    axes = panels(len(curves), n_columns=len(curves))
-    axes[0].figure.set_size_inches(2.8 * len(curves), 2.6)  # type: ignore[union-attr]
+    axes = panels(len(curves), n_columns=len(curves), size=(2.8, 2.6))
     for ax, (name, parts) in zip(axes, curves.items(), strict=True):
         for part, values in parts.items():
             ax.plot(np.arange(1, len(values) + 1), values, marker=".", markersize=3, label=part)

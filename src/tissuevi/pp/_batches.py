@@ -23,9 +23,9 @@ N_PLACES = 1000
 N_LANDMARKS = 3000
 N_MUTUAL = 5
 MAX_STEPS = 30
-MAX_GAIN = 3.0
+MAX_GAIN = 8.0
 # A gene's gain counts in full once the batch would have it in far more spots than this.
-GAIN_PRIOR = 10
+GAIN_PRIOR = 3
 
 
 def _effects(

@@ -5,7 +5,7 @@ author = "the tissuevi developers"
 copyright = f"2027, {author}"
 release = installed_version(project)
 
-extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["_build", "**/.ipynb_checkpoints"]
 html_theme = "furo"
 default_role = "literal"

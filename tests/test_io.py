@@ -91,6 +91,12 @@ def test_space_ranger_folders(tissue, tmp_path, inner, options):
     assert len(found.uns["spatial"]["cortex"]["images"]) == options.get("image", True)
 
 
+def test_a_positions_table_that_went_through_a_spreadsheet(tissue, tmp_path):
+    table = space_ranger(tissue, tmp_path) / "spatial/tissue_positions.csv"
+    pd.read_csv(table).to_csv(table, sep=";", index=False, quoting=1, encoding="utf-8-sig")
+    np.testing.assert_allclose(tvi.io.read(tmp_path).obsm["spatial"], tissue.obsm["spatial"])
+
+
 def test_visium_hd_bins_are_chosen_by_size(tissue, tmp_path):
     for size, n_bins in (("002", 400), ("008", 300), ("016", 200)):
         space_ranger(tissue[:n_bins], tmp_path / f"binned_outputs/square_{size}um")
@@ -106,7 +112,10 @@ def test_visium_hd_bins_are_chosen_by_size(tissue, tmp_path):
     [
         (lambda text: text.replace("spot7,", "other,"), "no position for 1 of 400 barcodes"),
         (lambda text: text.replace("spot7,1,", "spot7,yes,"), "row of 'spot7'"),
-        (lambda text: text.replace(",", ";"), "comma-separated columns"),
+        (
+            lambda text: text.replace("in_tissue,", "covered,").replace("\n", ",9\n"),
+            "must have the columns",
+        ),
     ],
 )
 def test_a_damaged_positions_table_is_named(tissue, tmp_path, spoil, message):

@@ -49,3 +49,62 @@ def test_gene_plots_show_the_models_values(planted):
     np.testing.assert_allclose(drawn(tvi.pl.saliency(vae, 0)), vae.get_saliency(0))
     points = tvi.pl.gene_embedding(planted).collections[0].get_offsets()
     assert len(points) == planted.var["spatial_module"].count()
+
+
+def test_each_section_lies_over_its_own_low_resolution_image(tissue):
+    study = ad.concat({"a": tissue, "b": tissue}, label="slide", index_unique="-")
+    study.obs["library_id"] = np.repeat(["second", "first"], 400)
+    study.uns["spatial"] = {
+        name: {
+            "images": {"lowres": np.full((30, 40, 3), shade)},
+            "scalefactors": {"tissue_lowres_scalef": scale, "tissue_hires_scalef": 1},
+        }
+        for name, shade, scale in (("first", 0.25, 0.01), ("second", 0.75, 0.02))
+    }
+    axes = tvi.pl.domains(study, "domain", sample_key="slide", image_key=True)
+    assert [ax.images[0].get_array()[0, 0, 0] for ax in axes] == [0.75, 0.25]
+    assert [list(ax.images[0].get_extent()) for ax in axes] == [
+        [0, 2000, 1500, 0],
+        [0, 4000, 3000, 0],
+    ]
+    cut = study[400:].copy()
+    assert tvi.pl.domains(cut, "domain", image_key="lowres").images[0].get_array().max() == 0.25
+    del study.uns["spatial"]["second"]
+    with pytest.raises(ValueError, match="nothing says which belongs to 'a'"):
+        tvi.pl.domains(study, "domain", sample_key="slide", image_key=True)
+
+
+def test_many_spots_are_drawn_as_pixels_in_the_right_places():
+    adata = tvi.datasets.synthetic_tissue(22_500, 5, layout="square")
+    adata.obs["domain_confidence"] = adata.obsm["spatial"] @ [1e-5, 4e-5]
+    labels, sure = (
+        tvi.pl.domains(adata, "domain").images[0],
+        tvi.pl.confidence(adata, "domain").images[0],
+    )
+    assert labels.get_extent() == [0, 14_900, 14_900, 0]
+    columns, rows = (
+        np.rint(adata.obsm["spatial"] / 14_900 * (len(sure.get_array()) - 1)).astype(int).T
+    )
+    np.testing.assert_allclose(
+        sure.get_array()[rows, columns], adata.obs["domain_confidence"], 1e-5
+    )
+    colors = to_rgba_array(adata.uns["domain_colors"])[adata.obs["domain"].cat.codes]
+    np.testing.assert_allclose(labels.get_array()[rows, columns], colors, 1e-5)
+
+
+def test_training_and_attention_plots_show_the_models_values(tissue, train_gaaest, train_vae):
+    model = train_gaaest(tissue, 10)
+    for ax in tvi.pl.training(model):
+        np.testing.assert_array_equal(
+            ax.lines[0].get_ydata(), model.history[ax.get_title()].iloc[:, 0]
+        )
+    assert {ax.get_title(): len(ax.lines) for ax in tvi.pl.training(train_vae(tissue, 2))}[
+        "elbo"
+    ] == 2
+
+    lines = tvi.pl.attention(model, spot=210, n_spots=7).collections[0]
+    shares = np.delete(model.get_attention()[210].toarray()[0], 210)
+    from_centre = [(line[0] == tissue.obsm["spatial"][210]).all() for line in lines.get_segments()]
+    np.testing.assert_allclose(
+        2 ** lines.get_array()[from_centre], 6 * shares[shares > 0] / shares.sum(), 1e-5
+    )

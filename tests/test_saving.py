@@ -1,11 +1,15 @@
 import fractions
 import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import scvi
 import torch
+from scvi.hub import HubMetadata, HubModel, HubModelCardHelper
 
 import tissuevi as tvi
 
@@ -130,3 +134,36 @@ def test_damaged_files_are_refused(model, tmp_path, damage, message):
     damage(tmp_path / "model.pt")
     with pytest.raises(ValueError, match=message):
         tvi.GAAEST.load(tmp_path)
+
+
+@pytest.mark.parametrize("call", [tvi.tl.spatial_domains, tvi.tl.gene_patterns])
+def test_a_local_hub_model_round_trips(call, tissue, tmp_path):
+    model = call(tissue, 3, train_kwargs={"max_epochs": 2})
+    model.save(tmp_path, save_anndata=True)
+    versions = scvi.__version__, version("anndata")
+    metadata = HubMetadata(*versions, type(model).__name__, model_parent_module="tissuevi")
+    card = HubModelCardHelper.from_dir(str(tmp_path), "cc-by-4.0", versions[1])
+    HubModel(str(tmp_path), metadata=metadata, model_card=card).save()
+    again = HubModel(str(tmp_path)).model
+    np.testing.assert_array_equal(*(each.get_latent_representation() for each in (model, again)))
+
+
+@pytest.mark.parametrize("name", ["study", "pooled", "multimodal_paper", "genes", "genes_paper"])
+def test_models_of_format_1_load_whole(name):
+    folder = Path(__file__).with_name("saved_models") / "format_1" / name
+    model = (tvi.SpatialConvVAE if name.startswith("genes") else tvi.GAAEST).load(folder)
+    expected = np.load(folder / "expected.npz")
+    found = {"latent": model.get_latent_representation(), "loss": model.history["train_loss"]}
+    if name.startswith("genes"):
+        found |= {
+            "denoised": model.get_normalized_expression(),
+            "modules": model.get_module_scores(),
+        }
+    else:
+        other = model.adata.copy()
+        other.obs["section"] = "new"
+        found |= {"soft": model.predict(soft=True), "new": model.predict(other[:100], soft=True)}
+        assert model.predict().tolist() == expected["labels"].tolist()
+    for result, values in found.items():
+        np.testing.assert_allclose(values, expected[result], rtol=1e-3, atol=2e-3, err_msg=result)
+    model.train(1, enable_progress_bar=False)

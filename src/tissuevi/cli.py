@@ -102,7 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         from tissuevi import _commands
 
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: print(
                 _in_our_terms(message, options), file=sys.stderr
             )
             getattr(_commands, command)(**options)

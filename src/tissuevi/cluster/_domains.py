@@ -74,7 +74,7 @@ class DomainSearch:
         steps = sorted({*self._scales, self.n_steps + 1, 3 * self.n_steps + 3})
         embedding, views = self.embedding, {}
         for n_steps, n_more in zip(steps, np.diff(steps, prepend=0), strict=True):
-            embedding = self.smoothing(embedding, n_more)
+            embedding = self.smoothing(embedding, int(n_more))
             views[n_steps] = embedding[self.sample], embedding[self.probes]
         return views
 

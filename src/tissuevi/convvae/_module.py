@@ -1,5 +1,7 @@
 """The autoencoder, its denoiser and their losses."""
 
+from typing import cast
+
 import torch
 from scvi.module.base import BaseModuleClass
 from torch import Tensor, nn
@@ -62,8 +64,16 @@ class SpatialConvVAEModule(BaseModuleClass):
         """
         if self.denoiser is None:
             return self.network.rates(self.generative(self.inference(counts).mean), counts)
-        patterns = self.denoiser.patterns(self.network) if patterns is None else patterns
+        patterns = self.denoiser_patterns() if patterns is None else patterns
         return self.network.rates(self.denoiser(counts, self.network, patterns), counts)
+
+    def denoiser_patterns(self) -> Tensor | None:
+        """What `denoise` needs for every gene alike."""
+        return (
+            None
+            if self.denoiser is None
+            else self.denoiser.patterns(cast(OffsetNetwork, self.network))
+        )
 
     def fold_changes(self, maps: Tensor) -> Tensor:
         """Maps or rates relative to their mean in each section; one where that is zero."""

@@ -38,7 +38,7 @@ def denoised(
     module: SpatialConvVAEModule, counts: sparse.csr_array, batch_size: int | None = None
 ) -> Iterator[Tensor]:
     """Pixels × genes, a batch of genes at a time."""
-    patterns = module.denoiser and module.denoiser.patterns(module.network)
+    patterns = module.denoiser_patterns()
     for batch in image_batches(counts, batch_size, module.device):
         yield module.denoise(batch, patterns)
 

@@ -96,7 +96,8 @@ class Modality:
         tissue, groups = places.tissue, np.zeros(places.tissue.n_spots, np.intp)
         if self.batches is None:
             return None, groups
-        batches, found = tissue.batches or tissue.sections, []
+        batches = tissue.batches or tissue.sections
+        found: list[Effects] = []
         for spots in members(batches.codes * len(tissue.sections.names) + tissue.sections.codes):
             groups[spots], name = len(found), batches.names[batches.codes[spots[0]]]
             if tissue.batches is not None and name in self.batches.names:

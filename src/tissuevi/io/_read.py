@@ -71,7 +71,7 @@ def read(
             for folder in (path, path / "outs"):
                 if (folder / "experiment.xenium").is_file():
                     return read_xenium(folder)
-            return read_space_ranger(path, *_section_names([path]), bin_size)
+            return read_space_ranger(path, _section_names([path])[0], bin_size)
     except (OSError, TypeError, KeyError, EOFError) as error:
         kind = ".h5ad or .h5mu file" if path.is_file() else "folder"
         raise ValueError(f"{path} is not a readable {kind}: {error}") from error
@@ -98,7 +98,8 @@ def read_study(
     """
     if not isinstance(paths, Mapping):
         paths = dict(zip(_section_names([Path(path) for path in paths]), paths, strict=True))
-    sections, libraries = {}, {}
+    sections: dict[str, AnnData] = {}
+    libraries: dict[str, dict] = {}
     for name, path in paths.items():
         section = read(path, bin_size=bin_size, table_key=table_key)
         if not isinstance(section, AnnData):

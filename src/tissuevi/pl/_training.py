@@ -81,7 +81,8 @@ def attention(
     )
     (ax,) = panels(1, ax)
     ax.add_collection(lines)
-    ax.scatter(*points[shown].T, s=min(4, 1600 / len(shown)), color="black", linewidths=0, zorder=3)
+    x, y = points[shown].T
+    ax.scatter(x, y, s=min(4, 1600 / len(shown)), color="black", linewidths=0, zorder=3)
     frame(ax, points[shown], 0.03 * np.ptp(points[shown], axis=0).max(), "attention")
     ax.figure.colorbar(lines, ax=ax, shrink=0.6, label="log2 fold over the average neighbour")
     return ax

@@ -25,7 +25,9 @@ def _section_distances(points: np.ndarray, n_neighbors: int) -> sparse.csr_array
     tree = KDTree(points, balanced_tree=False, compact_nodes=False)
     last = min(n_neighbors, len(points) - 1)
     # Asked in the tree's own order, which is several times faster than a scattered one.
-    pending, reach, edges = tree.indices.astype(np.int32), None, []
+    pending, reach = tree.indices.astype(np.int32), None
+    edges: list[tuple] = []
+    # Only spots whose last neighbour ties with the next are asked again, for more.
     for n_found in np.minimum([n_neighbors + 2, n_neighbors + MAX_TIES], len(points)):
         distances, found = tree.query(points[pending], n_found, workers=-1)
         if reach is None:

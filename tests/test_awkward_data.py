@@ -172,6 +172,11 @@ def test_stacked_imaging_sections_are_caught_but_sorted_cells_are_not(setup):
     mice.obsm["spatial"][mice.obs["mouse"] == "b"] += 1
     setup(mice)
 
+    arrays = tvi.datasets.synthetic_study(2, 400, 20)
+    arrays.obsm["spatial"][400:] += [50, 29]
+    with pytest.raises(ValueError, match="sample_key='section'"):
+        setup(arrays)
+
     one = imaged(0)
     one = one[np.random.default_rng(0).permutation(one.n_obs)].copy()
     one.obs["cell_type"] = np.arange(one.n_obs) * 3 // one.n_obs
@@ -209,3 +214,33 @@ def test_markers_that_only_a_tumour_has_are_kept():
     study.X = counts
     model = tvi.tl.spatial_domains(study, 3, batch_key="section", **SHORT)
     assert set(study.var_names[:15]) <= set(model.get_reconstructed_expression())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("n_cells", "background"), [(16, 0), (400, 0.01)])
+def test_a_section_of_another_tissue_is_not_taken_for_a_union(n_cells, background):
+    study = tvi.datasets.synthetic_study(2, 400, 80, 3, batch_effect=0, depth=600)[
+        : 400 + n_cells
+    ].copy()
+    counts = study.X.toarray()
+    counts[400:, :30] = np.random.default_rng(0).poisson(background, (n_cells, 30))
+    counts[400:, :4] = 0
+    study.X = counts
+    tvi.GAAEST.setup_anndata(study, sample_key="section")
+    assert len(tvi.GAAEST(study).modalities_[0].features.selected) == 80
+
+
+def test_the_column_that_is_suggested_separates_all_sections():
+    study = tvi.datasets.synthetic_study(4, 400, 20, layout="cells")
+    study = study[study.obs.sort_values(["condition", "section"]).index].copy()
+    with pytest.raises(ValueError, match="sample_key='section'"):
+        tvi.GAAEST.setup_anndata(study)
+    study.obs["array_row"], study.obs["array_col"] = np.arange(1600) % 400, 0
+    with pytest.raises(ValueError, match=r"array positions repeat.*sample_key='section'"):
+        tvi.GAAEST.setup_anndata(study, sample_key="condition")
+
+
+def test_a_section_without_any_counts():
+    study = tvi.datasets.synthetic_study(2, 225, 40, 3)
+    study.X = study.X.toarray() * (np.arange(450) < 225)[:, None]
+    assert_finite_results(study, sample_key="section")

@@ -93,7 +93,7 @@ def test_space_ranger_folders(tissue, tmp_path, inner, options):
 
 def test_a_positions_table_that_went_through_a_spreadsheet(tissue, tmp_path):
     table = space_ranger(tissue, tmp_path) / "spatial/tissue_positions.csv"
-    pd.read_csv(table).to_csv(table, sep=";", index=False, quoting=1, encoding="utf-8-sig")
+    pd.read_csv(table).to_csv(table, index=False, quoting=1, encoding="utf-8-sig")
     np.testing.assert_allclose(tvi.io.read(tmp_path).obsm["spatial"], tissue.obsm["spatial"])
 
 
@@ -113,8 +113,8 @@ def test_visium_hd_bins_are_chosen_by_size(tissue, tmp_path):
         (lambda text: text.replace("spot7,", "other,"), "no position for 1 of 400 barcodes"),
         (lambda text: text.replace("spot7,1,", "spot7,yes,"), "row of 'spot7'"),
         (
-            lambda text: text.replace("in_tissue,", "covered,").replace("\n", ",9\n"),
-            "must have the columns",
+            lambda text: text.replace(",", ";"),
+            "comma-separated columns",
         ),
     ],
 )

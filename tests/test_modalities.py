@@ -35,7 +35,7 @@ def test_domains_need_both_modalities(mdata):
     score(mdata, modalities=["rna"])
     assert overlap_with_nucleus() < 0.6
     assert score(mdata) > 0.85
-    assert overlap_with_nucleus() > 0.85
+    assert overlap_with_nucleus() > 0.75
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])

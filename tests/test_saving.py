@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 import scvi
 import torch
-from scvi.hub import HubMetadata, HubModel, HubModelCardHelper
+from huggingface_hub import ModelCard
+from scvi.hub import HubMetadata, HubModel
 
 import tissuevi as tvi
 
@@ -142,7 +143,7 @@ def test_a_local_hub_model_round_trips(call, tissue, tmp_path):
     model.save(tmp_path, save_anndata=True)
     versions = scvi.__version__, version("anndata")
     metadata = HubMetadata(*versions, type(model).__name__, model_parent_module="tissuevi")
-    card = HubModelCardHelper.from_dir(str(tmp_path), "cc-by-4.0", versions[1])
+    card = ModelCard("---\nlibrary_name: scvi-tools\n---\nA test model.")
     HubModel(str(tmp_path), metadata=metadata, model_card=card).save()
     again = HubModel(str(tmp_path)).model
     np.testing.assert_array_equal(*(each.get_latent_representation() for each in (model, again)))

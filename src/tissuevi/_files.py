@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import h5py
 from anndata import AnnData, read_h5ad, settings
 from mudata import MuData, read_h5mu
 
@@ -34,6 +35,8 @@ def write_data(data: AnnData | MuData, path: Path, **kwargs: object) -> None:
 
 def read_data(path: Path) -> AnnData | MuData:
     """Read `.h5ad` or `.h5mu`."""
+    if not h5py.is_hdf5(path):
+        raise ValueError(f"{path} is not a readable .h5ad or .h5mu file.")
     with quiet_mudata():
         return read_h5mu(path) if path.suffix == ".h5mu" else read_h5ad(path)
 

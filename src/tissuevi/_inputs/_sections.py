@@ -48,30 +48,36 @@ def read_layout(
 ) -> tuple[np.ndarray, Groups]:
     """The coordinates and the sections. Without a `sample_key`, the batches are the sections."""
     coordinates = read_coordinates(adata, spatial_key)
-    if sample_key is not None:
-        return coordinates, read_groups(adata.obs, "sample_key", sample_key)
-    sections = read_groups(adata.obs, "batch_key", batch_key)
+    argument, key = ("batch_key", batch_key) if sample_key is None else ("sample_key", sample_key)
+    sections = read_groups(adata.obs, argument, key)
+    if sample_key is not None and len(sections.names) == 1:
+        return coordinates, sections
     for spots in members(sections.codes):
-        obs = adata.obs if batch_key is None else adata.obs.iloc[spots]
-        for sign, column in _signs_of_stacking(obs, coordinates[spots]):
+        obs = adata.obs if key is None else adata.obs.iloc[spots]
+        # Only a certain sign overrules the user's own sample_key.
+        for sign, column in _signs_of_stacking(obs, coordinates[spots], sample_key is not None):
             raise ValueError(
                 f"{sign}, so the data seems to hold several sections on top of each other. Name "
-                f"the obs column that tells them apart with sample_key={column!r}. If it is one "
-                "section, name a column that has one value.".replace("=None", "=")
+                f"the obs column that tells them apart with sample_key={repr(column) if column else ''}. "
+                "If it is one section, name a column that has one value."
             )
     return coordinates, sections
 
 
-def _label_columns(obs: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
-    for name, column in obs.items():
-        codes, names = pd.factorize(column)
-        if 2 <= len(names) <= max(len(obs) // 10, 2):
-            yield str(name), codes
+def _label_columns(obs: pd.DataFrame) -> list[tuple[str, np.ndarray]]:
+    """The codes of each column that could name sections, those with the fewest values first."""
+    columns = [(str(name), pd.factorize(column)[0]) for name, column in obs.items()]
+    labels = [(name, codes) for name, codes in columns if 1 <= codes.max() < max(len(obs) // 10, 2)]
+    return sorted(labels, key=lambda label: label[1].max())
 
 
-def _signs_of_stacking(obs: pd.DataFrame, points: np.ndarray) -> Iterator[tuple[str, str | None]]:
+def _signs_of_stacking(
+    obs: pd.DataFrame, points: np.ndarray, only_certain: bool
+) -> Iterator[tuple[str, str | None]]:
     """Each sign, with the column that separates the sections if there is one."""
-    identities = {} if obs.index.is_unique else {"barcodes": pd.factorize(obs.index)[0]}
+    identities = {}
+    if not (only_certain or obs.index.is_unique):
+        identities["barcodes"] = pd.factorize(obs.index)[0]
     if (indices := read_array_indices(obs)) is not None and points.shape[1] == 2:
         identities["array positions"] = (indices[:, 0] << 24) + indices[:, 1]
     for what, identity in identities.items():
@@ -82,7 +88,7 @@ def _signs_of_stacking(obs: pd.DataFrame, points: np.ndarray) -> Iterator[tuple[
                 if pd.MultiIndex.from_arrays([identity, codes]).is_unique
             )
             yield f"The {what} repeat", next(separating, None)
-    if indices is None and len(obs) >= 2 * _MIN_SECTION_SIZE:
+    if not only_certain and indices is None and len(obs) >= 2 * _MIN_SECTION_SIZE:
         probed = _spots_in_windows(points)
         yield from _overlapping_blocks(obs.iloc[probed], points[probed])
 
@@ -112,12 +118,23 @@ def _overlapping_blocks(obs: pd.DataFrame, points: np.ndarray) -> Iterator[tuple
     is_close = distances <= 0.09 ** (1 / points.shape[1]) * distances[:, -1:]
     is_link = nearest != rows
 
+    n_crossing = {}
     for name, codes in _label_columns(obs):
         n_blocks = codes.max() + 1
         if (np.diff(codes) >= 0).all() and len(codes) >= _MIN_SECTION_SIZE * n_blocks:
             crosses = codes[nearest] != codes[rows]
-            if crosses.sum() > 0.15 * is_link.sum() and is_close[crosses].mean() > 0.06:
-                yield sign, name
+            if not 0.15 * is_link.sum() < crosses.sum() < is_link.sum():
+                continue
+            # Offset arrays have no close pairs, but their shortest links all run between them.
+            across, within = (
+                np.quantile(distances[pairs], 0.05) for pairs in (crosses, is_link & ~crosses)
+            )
+            if is_close[crosses].mean() > 0.06 or across < 0.75 * within:
+                n_crossing[name] = crosses.sum()
+    for name, count in n_crossing.items():
+        # Conditions are too coarse to cut every such link, and fields of view finer than needed.
+        if count >= 0.85 * max(n_crossing.values()):
+            yield sign, name
 
     def share_straddling(pairs: np.ndarray) -> np.ndarray:
         first, second = np.broadcast_to(rows, pairs.shape)[pairs], nearest[pairs]

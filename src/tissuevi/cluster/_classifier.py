@@ -75,12 +75,16 @@ class DomainClassifier:
         domain_of, domains = pd.factorize(pd.Index(self.names))
         return pd.Categorical.from_codes(domain_of[logits.argmax(axis=1)], domains)
 
+    def only(self, classes: np.ndarray) -> Self:
+        """With just these classes, named 0, 1, … in their order."""
+        names = [str(number) for number in range(len(classes))]
+        return type(self)(self.steps, self.slopes[:, classes], self.intercepts[classes], names)
+
     def numbered_by_size(self, logits: np.ndarray) -> tuple[Self, pd.Categorical]:
         """With the classes that win any spot named 0, 1, … from the largest down, and labels."""
         sizes = np.bincount(logits.argmax(axis=1))
         order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
-        names = [str(number) for number in range(len(order))]
-        numbered = type(self)(self.steps, self.slopes[:, order], self.intercepts[order], names)
+        numbered = self.only(order)
         return numbered, numbered.labels(logits[:, order])
 
     def renamed(self, names: Mapping[str, str]) -> Self:

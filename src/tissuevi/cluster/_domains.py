@@ -89,13 +89,13 @@ class DomainSearch:
         counts = [count for count in CANDIDATE_COUNTS if count <= len(self.sample) // 2]
         views = [self._diffused[n_steps][1] for n_steps in self._scales]
         curve = stability_curve(views, counts, self._neighbors(self.probes), self._rng())
-        count = choose_count(curve.loc[min(at_least, counts[-1]) :])
-        fitted = self.fit(count, method)
-        # A cluster of outliers is stable too, but it is no domain.
-        _, labels = fitted.numbered_by_size(fitted.logits(self.embedding, self.smoothing))
+        fitted = self.fit(choose_count(curve.loc[min(at_least, counts[-1]) :]), method)
+        fitted, labels = fitted.numbered_by_size(fitted.logits(self.embedding, self.smoothing))
+        # A cluster of outliers is stable too, but it is no domain. Its spots join the others; a new
+        # fit with fewer clusters might keep it and merge two real ones.
         sizes = labels.value_counts()
-        if (n_large := max(int((sizes >= MIN_DOMAIN_SHARE * sizes.mean()).sum()), 2)) < count:
-            count, fitted = n_large, self.fit(n_large, method)
+        count = max(int((sizes >= MIN_DOMAIN_SHARE * sizes.mean()).sum()), 2)
+        fitted = fitted.only(np.arange(len(sizes))[:count])
         return fitted, curve.to_frame().assign(chosen=curve.index == count)
 
     def fit(self, n_domains: int, method: Method) -> DomainClassifier:

@@ -105,8 +105,8 @@ def make_grid(tissue: Tissue, grid: GridKind, bin_size: float | None) -> Grid:
             )
         if len(lattice) < 4 or lattice.adjacency().nnz < len(lattice):
             raise ValueError(
-                f"The grid has {len(lattice)} pixels, and too few of them touch. Leave bin_size "
-                "out, or give it in the units of the coordinates."
+                f"The grid has {len(lattice)} pixels, and too few of them touch. Pass a "
+                "bin_size, in the units of the coordinates, at which neighbouring bins hold spots."
             )
         return Grid(lattice, pixel_of_spot)
 

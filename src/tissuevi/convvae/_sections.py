@@ -17,11 +17,10 @@ class Sections(nn.Module):
     def __init__(self, lattice: Lattice, pixel_sizes: Tensor) -> None:
         super().__init__()
         section = lattice.positions[:, 0]
+        pixel_sizes = pixel_sizes + 1e-9  # Keeps the shares of an empty section defined.
         self.lengths = np.bincount(section).tolist()
         self.register_buffer("of_pixel", torch.tensor(section), persistent=False)
-        self.register_buffer(
-            "sizes", self.sums(pixel_sizes[:, None]).clamp(min=1), persistent=False
-        )
+        self.register_buffer("sizes", self.sums(pixel_sizes[:, None]), persistent=False)
         self.register_buffer("shares", pixel_sizes / self.sizes[section, 0], persistent=False)
 
     def sums(self, maps: Tensor) -> Tensor:

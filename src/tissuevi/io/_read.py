@@ -7,13 +7,14 @@ from os import PathLike
 from pathlib import Path
 
 import anndata as ad
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from tissuevi import _constants as keys
 from tissuevi._checks import preview
 from tissuevi._files import read_data
-from tissuevi._inputs import Data, gene_identifiers
+from tissuevi._inputs import Data, gene_identifiers, off_tissue
 
 from ._space_ranger import read_space_ranger
 from ._spatialdata import read_store, read_xenium
@@ -84,7 +85,7 @@ def read_study(
     bin_size: float | None = None,
     table_key: str | None = None,
 ) -> AnnData:
-    """Read several sections, and join them on the genes that all have.
+    """Read several sections, and join them on the genes and `obs` columns that all have.
 
     Parameters
     ----------
@@ -119,11 +120,8 @@ def read_study(
         study = ad.concat(sections, label=sample_key, index_unique="-", merge="same")
     if study.n_vars == 0:
         raise ValueError("The inputs have no gene in common. Name the genes alike in all of them.")
-    # `concat` keeps only the columns that every section has.
-    study.obs = (
-        pd.concat([each.obs for each in sections.values()])
-        .set_axis(study.obs_names)
-        .assign(**{sample_key: study.obs[sample_key]})
-    )
+    # `concat` drops a column that some sections lack, and this one must not be lost.
+    if (outside := np.concatenate([off_tissue(each.obs) for each in sections.values()])).any():
+        study.obs[keys.IN_TISSUE] = (~outside).astype(int)
     study.uns[keys.SPATIAL] = libraries
     return study

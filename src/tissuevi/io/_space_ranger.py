@@ -66,27 +66,20 @@ def _read_positions(path: Path) -> pd.DataFrame:
         table = pd.read_parquet(path)
     else:
         try:
-            # A spreadsheet may have saved it with semicolons or tabs.
-            cells = pd.read_csv(
-                path,
-                sep=r"\s*[,;\t]\s*",
-                engine="python",
-                header=None,
-                dtype=str,
-                encoding="utf-8-sig",
-            )
+            # Semicolons are not guessed at: a spreadsheet that writes them may write 4690 as 4.690.
+            cells = pd.read_csv(path, header=None, dtype=str, skipinitialspace=True)
         except ValueError as error:
             raise ValueError(f"{path} is not a table of positions: {error}") from error
-        table = cells.replace('^"|"$', "", regex=True).dropna(how="all").dropna(how="all", axis=1)
+        table = cells.dropna(how="all").dropna(how="all", axis=1)
         first = table.iloc[0].str.strip().str.lower().tolist()
         if set(_COLUMNS) <= set(first):
             table = table.iloc[1:].set_axis(first, axis=1)
         elif len(first) == len(_COLUMNS):  # Version 1 has no header.
             table = table.set_axis(_COLUMNS, axis=1)
     if not set(_COLUMNS) <= set(table):
-        raise ValueError(f"{path} must have the columns {', '.join(_COLUMNS)}.")
+        raise ValueError(f"{path} must have the comma-separated columns {', '.join(_COLUMNS)}.")
     table = table.set_axis(table["barcode"].str.strip().rename(None))[_COLUMNS[1:]]
-    numbers = table.apply(pd.to_numeric, errors="coerce")
+    numbers = table.apply(pd.to_numeric, errors="coerce").astype(float)
     if (is_bad := ~np.isfinite(numbers).all(axis=1) | table.index.duplicated()).any():
         raise ValueError(
             f"In {path}, the row of {preview(table.index[is_bad], 3)} is repeated or does not hold "

@@ -49,7 +49,7 @@ def nearest_distances(
 ) -> sparse.csr_array:
     """Row `i` holds the distances to the neighbours of spot `i`; zeros are stored."""
     check_count("n_neighbors", n_neighbors)
-    if not samples.any():
+    if len(samples) > 1 and not samples.any():
         return _section_distances(coordinates, n_neighbors)
     edges = [(np.empty(0), np.empty(0, np.int32), np.empty(0, np.int32))]
     for spots in members(samples):

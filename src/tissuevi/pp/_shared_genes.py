@@ -11,6 +11,9 @@ from tissuevi._inputs import Expression, Tissue, gene_identifiers, members
 MIN_EXPECTED = 20
 # More lost genes than this share are no biology.
 MAX_LOST_SHARE = 0.02
+# In another kind of tissue, more genes fall below this share of what was expected than to zero.
+FAINT_SHARE = 0.05
+MIN_JUDGED_SPOTS = 100
 MIN_SHARED_GENES = 20
 _N_STRIPS = 3
 
@@ -43,7 +46,9 @@ def shared_genes(expression: Expression, tissue: Tissue) -> np.ndarray:
     rates = (totals / sizes.clip(min=1e-9) * counts.all(axis=1)).max(axis=0)
     is_expected = rates * sizes >= MIN_EXPECTED
     n_lost = (is_expected & (totals == 0)).sum(axis=1)
-    has_gaps = n_lost > np.maximum(MAX_LOST_SHARE * is_expected.sum(axis=1), 2)
+    n_faint = (is_expected & (totals > 0) & (totals < FAINT_SHARE * rates * sizes)).sum(axis=1)
+    has_gaps = n_lost > np.maximum(MAX_LOST_SHARE * is_expected.sum(axis=1), n_faint).clip(min=2)
+    has_gaps &= np.bincount(tissue.sections.codes) >= MIN_JUDGED_SPOTS
     is_shared = totals[has_gaps].all(axis=0)
     if has_gaps.any():
         finding = (

@@ -81,7 +81,8 @@ def domain_markers(
         sc.pp.normalize_total(logged)
         sc.pp.log1p(logged)
     groups = sizes.index[sizes > 1].tolist()
-    with warnings.catch_warnings():
+    # Values used as given may be negative, which leaves their fold changes undefined.
+    with warnings.catch_warnings(), np.errstate(invalid="ignore"):
         warnings.simplefilter("ignore", pd.errors.PerformanceWarning)
         sc.tl.rank_genes_groups(
             logged, "group", **{"groups": groups, "method": "t-test", **rank_kwargs}

@@ -173,6 +173,7 @@ def test_stacked_imaging_sections_are_caught_but_sorted_cells_are_not(setup):
     setup(mice)
 
     arrays = tvi.datasets.synthetic_study(2, 400, 20)
+    del arrays.obs["condition"]
     arrays.obsm["spatial"][400:] += [50, 29]
     with pytest.raises(ValueError, match="sample_key='section'"):
         setup(arrays)

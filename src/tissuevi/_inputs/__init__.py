@@ -3,7 +3,6 @@
 from ._expression import (
     DataType,
     Expression,
-    as_csr,
     checksum,
     gene_identifiers,
     membership,
@@ -20,7 +19,6 @@ __all__ = [
     "Expression",
     "Groups",
     "Tissue",
-    "as_csr",
     "bin_positions",
     "checksum",
     "gene_identifiers",

@@ -56,10 +56,11 @@ def read_layout(
         obs = adata.obs if key is None else adata.obs.iloc[spots]
         # Only a certain sign overrules the user's own sample_key.
         for sign, column in _signs_of_stacking(obs, coordinates[spots], sample_key is not None):
+            named = repr(column) if column else ""
             raise ValueError(
                 f"{sign}, so the data seems to hold several sections on top of each other. Name "
-                f"the obs column that tells them apart with sample_key={repr(column) if column else ''}. "
-                "If it is one section, name a column that has one value."
+                f"the obs column that tells them apart with sample_key={named}. If it is one "
+                "section, name a column that has one value."
             )
     return coordinates, sections
 

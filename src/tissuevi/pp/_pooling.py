@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from tissuevi._inputs import Expression, Groups, Tissue, as_csr, bin_positions, members, membership
+from tissuevi._inputs import Expression, Groups, Tissue, bin_positions, members, membership
 
 _N_INTERPOLATED = 4
 
@@ -34,10 +34,12 @@ class Pools:
         return cls(of_spot, centres, tissue.sections.codes[first])
 
     def _pooled(self, expression: Expression) -> Expression:
-        sums = as_csr(expression.summed(self.of_spot))
+        sums = expression.summed(self.of_spot)
         if expression.data_type == "normalized":
             sums = sparse.diags_array(1 / np.bincount(self.of_spot)) @ sums
-        return replace(expression, matrix=sums)
+        # Reading sorts the rows, which the sums left unsorted. Once is enough.
+        blocks = replace(expression, matrix=sums).by_block(lambda _, values: values)
+        return replace(expression, matrix=sparse.vstack(blocks, format="csr"))
 
     def tissue(self, tissue: Tissue) -> Tissue:
         """The tissue whose spots are the pools."""

@@ -88,11 +88,14 @@ def test_bad_input_is_named_and_the_data_is_left_alone(tissue, call, spoil, opti
         ({"method": "leidn"}, "Did you mean 'leiden'"),
         ({"data_type": "normalised"}, "Did you mean 'normalized'"),
         ({"connectivity_key": "loops"}, "has no edges"),
+        ({"connectivity_key": "chain", "pool_size": 4}, "Pools have their own graph"),
+        ({"modalities": ["rna"]}, "Only a MuData"),
         ({"preset": "paper", "n_heads": 7}, "must divide"),
     ],
 )
 def test_bad_domain_options(tissue, options, message):
     tissue.obsp["loops"] = sparse.eye(400, format="csr")
+    tissue.obsp["chain"] = sparse.eye(400, k=1, format="csr")
     with pytest.raises(ValueError, match=message):
         tvi.tl.spatial_domains(tissue, **options)
 

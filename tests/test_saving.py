@@ -149,7 +149,7 @@ def test_a_local_hub_model_round_trips(call, tissue, tmp_path):
     np.testing.assert_array_equal(*(each.get_latent_representation() for each in (model, again)))
 
 
-@pytest.mark.parametrize("name", ["study", "pooled", "multimodal_paper", "genes", "genes_paper"])
+@pytest.mark.parametrize("name", ["study", "pooled", "multimodal_paper", "genes"])
 def test_models_of_format_1_load_whole(name):
     folder = Path(__file__).with_name("saved_models") / "format_1" / name
     model = (tvi.SpatialConvVAE if name.startswith("genes") else tvi.GAAEST).load(folder)

@@ -14,12 +14,15 @@ from tissuevi import _constants as keys
 from tissuevi import datasets, io, pl, tl
 from tissuevi._checks import check_key
 from tissuevi._files import staged, write_data
-from tissuevi._inputs import Data, gene_identifiers, modalities_of, off_tissue, spot_table
+from tissuevi._inputs import Data, gene_identifiers, off_tissue, spot_table
 from tissuevi._runs import run_setting
 from tissuevi.base import TissueModel
 from tissuevi.io._space_ranger import binned_folders
 
 N_MARKERS = 100
+# What follows the command's name in the names of its files.
+_ENDINGS = [".h5ad", ".h5mu", ".csv", ".png", "_model/model.pt"]
+_ENDINGS += ["_confidence.png", "_markers.csv", "_composition.csv", "_by_section"]
 
 
 def _check_output(out: Path, commands: list[str], overwrite: bool, inputs: list[Path]) -> None:
@@ -28,18 +31,7 @@ def _check_output(out: Path, commands: list[str], overwrite: bool, inputs: list[
     sources = [source.resolve() for source in inputs]
     if any(source.suffix == ".zarr" and out.resolve().is_relative_to(source) for source in sources):
         raise ValueError(f"{out} lies inside an input. Choose another --out.")
-    endings = [
-        ".h5ad",
-        ".h5mu",
-        ".csv",
-        ".png",
-        "_confidence.png",
-        "_markers.csv",
-        "_composition.csv",
-        "_model/model.pt",
-        "_by_section",
-    ]
-    for path in filter(Path.exists, (out / (name + end) for name in commands for end in endings)):
+    for path in filter(Path.exists, (out / (name + end) for name in commands for end in _ENDINGS)):
         if path.resolve() in sources:
             raise ValueError(f"The output would replace the input {path}. Choose another --out.")
         if not overwrite:
@@ -57,12 +49,8 @@ def _read(inputs: list[Path], options: dict[str, Any]) -> Data:
     else:
         data = io.read(inputs[0], **reading)
         regions = data.uns.get(keys.SPATIALDATA, {}).get("region_key")
-        if (
-            options["sample_key"] is None
-            and regions in data.obs
-            and data.obs[regions].nunique() > 1
-        ):
-            options["sample_key"] = regions
+        if regions in data.obs and data.obs[regions].nunique() > 1:
+            options["sample_key"] = options["sample_key"] or regions
     if (outside := off_tissue(spot_table(data).obs)).any():
         print(f"Dropped {outside.sum()} spots with {keys.IN_TISSUE} == 0.")
         data = data[~outside].copy()
@@ -129,7 +117,7 @@ def _find_domains(data: Data, out: Path, reference_key: str | None, **options: A
 
 def _find_patterns(data: Data, out: Path, **options: Any) -> None:
     model = tl.gene_patterns(data, **options)
-    (genes,) = modalities_of(data, model.registry["setup_args"].get("modalities")).values()
+    (genes,) = model._modalities()
     names = ["score", "pval", "qval", "module"]
     table = genes.var[[f"{keys.SPATIAL}_{name}" for name in names]].set_axis(names, axis=1)
     if n_modules := table["module"].nunique():

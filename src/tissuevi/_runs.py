@@ -15,6 +15,7 @@ def record_run(data: Data, key: str, **settings: Any) -> None:
 
 
 def run_setting(data: Data, key: str, name: str) -> Any:
-    """The recorded setting, or its default."""
+    """The recorded setting or its default. Sections whose column was dropped are forgotten."""
     recorded = data.uns.get(key.removesuffix(keys.REFINED_SUFFIX) + keys.PARAMS_SUFFIX, {})
-    return recorded.get(name, _DEFAULTS[name])
+    value = recorded.get(name, _DEFAULTS[name])
+    return None if name == "sample_key" and value not in data.obs else value

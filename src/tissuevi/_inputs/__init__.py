@@ -9,9 +9,10 @@ from ._expression import (
     read_expression,
 )
 from ._images import read_image
+from ._modalities import Data, modalities_of, modality_names, one_modality, spot_table
 from ._positions import bin_positions, off_tissue, read_coordinates
 from ._sections import Groups, members, read_groups, read_layout
-from ._tissue import Data, Tissue, modalities_of, read_tissue, spot_table
+from ._tissue import Tissue, read_tissue
 
 __all__ = [
     "Data",
@@ -25,7 +26,9 @@ __all__ = [
     "members",
     "membership",
     "modalities_of",
+    "modality_names",
     "off_tissue",
+    "one_modality",
     "read_coordinates",
     "read_expression",
     "read_groups",

@@ -2,23 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
-from mudata import MuData
 from scipy import sparse
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_key
 
 from ._expression import DataType, Expression, as_csr, checksum, read_expression, value_problem
+from ._modalities import Data, modalities_of, per_modality, spot_table
 from ._positions import off_tissue, read_array_indices
 from ._sections import Groups, read_groups, read_layout
-
-Data: TypeAlias = AnnData | MuData
-_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -50,50 +45,6 @@ class Tissue:
         return checksum(*arrays), batches.names, *(each.fingerprint() for each in self.modalities)
 
 
-def modalities_of(data: Data, names: Sequence[str] | None) -> dict[str, AnnData]:
-    """The AnnData of each modality in use, under the name that messages give it."""
-    if isinstance(data, AnnData):
-        if names is not None and len(names) > 1:
-            raise ValueError(f"This model needs a MuData with the modalities {list(names)}.")
-        return {"adata": data}
-    if names is None:
-        raise ValueError("This takes an AnnData. Pass one modality, or use setup_mudata.")
-    for name in names:
-        check_key("modality", name, data.mod, "mdata.mod")
-        if not data.mod[name].obs_names.equals(data.obs_names):
-            raise ValueError(
-                f"mdata[{name!r}] does not have the MuData's spots in the same order. Give all "
-                "modalities the same spots, as muon.pp.intersect_obs does, and build it again."
-            )
-    return {f"mdata[{name!r}]": data.mod[name] for name in names}
-
-
-def spot_table(data: Data) -> AnnData:
-    """`obs`, `obsm`, `obsp` and `uns`. A MuData's own entries go before those of its modalities."""
-    if isinstance(data, AnnData):
-        return data
-    paired = [part for part in data.mod.values() if part.obs_names.equals(data.obs_names)]
-    parts = [*paired[::-1], data]
-    table = AnnData(shape=(data.n_obs, 0))
-    columns = {name: column.array for part in parts for name, column in part.obs.items()}
-    table.obs = pd.DataFrame(columns, index=data.obs_names)
-    for slot in ("obsm", "obsp", "uns"):
-        for part in parts:
-            getattr(table, slot).update(getattr(part, slot))
-    return table
-
-
-def _per_modality(
-    value: _Value | Mapping[str, _Value], default: _Value, names: Sequence[str]
-) -> list[_Value]:
-    """One value goes to the leading modality."""
-    if not isinstance(value, Mapping):
-        return [value, *[default] * (len(names) - 1)]
-    for name in value:
-        check_key("modality", name, names, "the modalities in use")
-    return [value.get(name, default) for name in names]
-
-
 def read_tissue(
     data: Data,
     *,
@@ -115,8 +66,8 @@ def read_tissue(
             f"{n_outside} spots have adata.obs[{keys.IN_TISSUE!r}] == 0. Remove them with "
             f"adata = adata[adata.obs[{keys.IN_TISSUE!r}] == 1].copy()."
         )
-    layers = _per_modality(layer, None, modalities or ["adata"])
-    data_types: list[DataType] = _per_modality(data_type, "counts", modalities or ["adata"])
+    layers = per_modality(layer, None, modalities or ["adata"])
+    data_types: list[DataType] = per_modality(data_type, "counts", modalities or ["adata"])
     return Tissue(
         list(map(read_expression, parts.values(), layers, data_types, parts)),
         *read_layout(table, spatial_key, sample_key, batch_key),

@@ -1,7 +1,7 @@
 """The base class of both models."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
@@ -9,15 +9,14 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import rich.pretty  # noqa: F401  (scvi's view_anndata_setup uses it without importing it.)
 import scvi
 import torch
-from mudata import MuData
+from anndata import AnnData
 from scvi.data import AnnDataManager, AnnDataManagerValidationCheck
 from scvi.model.base import BaseModelClass
 from scvi.module.base import BaseModuleClass
 
-from tissuevi import _constants as keys
 from tissuevi._checks import check_count
 from tissuevi._files import read_data, staged, write_data
-from tissuevi._inputs import Data, Tissue, read_tissue, spot_table
+from tissuevi._inputs import Data, Tissue, modalities_of, read_tissue, spot_table
 
 from ._fields import ExpressionField, LocationField
 from ._storage import decode, read_model, write_model
@@ -28,17 +27,6 @@ DATA_FILES = {"setup_anndata": "adata.h5ad", "setup_mudata": "mdata.h5mu"}
 _DATA_ID = "_scvi_uuid"
 
 _Prepared = TypeVar("_Prepared")
-
-
-def modality_names(mdata: MuData, chosen: Sequence[str] | Mapping[str, str] | None) -> list[str]:
-    """The modalities to use. A mapping is scvi-tools' form, from arguments to modalities."""
-    if not isinstance(mdata, MuData):
-        raise ValueError("setup_mudata takes a MuData. Use setup_anndata for an AnnData.")
-    if not chosen:
-        return sorted(mdata.mod, key=lambda name: name.lower() != keys.RNA)
-    if isinstance(chosen, Mapping):
-        return sorted(dict.fromkeys(chosen.values()), key=lambda name: name.lower() != keys.RNA)
-    return [chosen] if isinstance(chosen, str) else list(dict.fromkeys(chosen))
 
 
 def _for_other_data(setup_args: Mapping[str, Any], data: Data) -> dict[str, Any]:
@@ -113,6 +101,10 @@ class TissueModel(BaseModelClass):
         if adata is None and self.adata is None:
             raise ValueError("This model was loaded without data. Pass adata to load() or here.")
         return self.adata if adata is None else adata
+
+    def _modalities(self, adata: Data | None = None) -> list[AnnData]:
+        names = self.registry_["setup_args"].get("modalities")
+        return list(modalities_of(self._data(adata), names).values())
 
     def _tissue(self, adata: Data | None = None) -> Tissue:
         """Read afresh each time: scvi would not notice data that was edited after the setup."""

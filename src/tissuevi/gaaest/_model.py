@@ -12,9 +12,9 @@ from scipy import sparse
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_choice, check_count, positions_of
-from tissuevi._inputs import Data, DataType, Tissue, checksum
+from tissuevi._inputs import Data, DataType, Tissue, checksum, modality_names
 from tissuevi._tables import empty_table
-from tissuevi.base import modality_names, run_training
+from tissuevi.base import run_training
 from tissuevi.cluster import DomainClassifier
 from tissuevi.pp._batches import BatchCorrection
 from tissuevi.pp._features import Components, Effects, FeatureMap

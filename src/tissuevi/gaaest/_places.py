@@ -23,6 +23,8 @@ class Places:
 
     def __init__(self, original: Tissue, recipe: Recipe) -> None:
         size = recipe.pool_size or 1
+        if size > 1 and original.graph is not None:
+            raise ValueError("Pools have their own graph. Leave out pool_size or connectivity_key.")
         self.original, self._recipe = original, recipe
         self._pools = Pools.of(original, size) if size > 1 else None
         self.tissue = original if self._pools is None else self._pools.tissue(original)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil, sqrt
 from typing import Any, Self
 
 import matplotlib.pyplot as plt
@@ -20,7 +21,7 @@ from tissuevi._runs import run_setting
 from tissuevi.base import TissueModel
 
 PANEL_INCHES = 4.0
-MAX_COLUMNS = 4
+MAX_COLUMNS, MAX_ROWS = 4, 6
 # More spots than this in a panel are too small to be seen as discs, and are drawn as pixels.
 MAX_DISCS = 20_000
 MAX_RASTER_SIDE = 1000
@@ -44,6 +45,10 @@ def panels(
             raise ValueError(f"This plot has {n_panels} panels, so it cannot go into one ax.")
         return [ax]
     n_columns = min(n_panels, n_columns)
+    if n_panels > MAX_COLUMNS * MAX_ROWS:
+        # A study of a hundred sections becomes a square sheet of smaller panels, in pairs.
+        n_columns = 2 * ceil(sqrt(n_panels) / 2)
+        size = size[0] * MAX_ROWS / n_columns, size[1] * MAX_ROWS / n_columns
     n_rows = -(-n_panels // n_columns)
     figure = plt.figure(figsize=(size[0] * n_columns, size[1] * n_rows), layout="constrained")
     return [figure.add_subplot(n_rows, n_columns, number + 1) for number in range(n_panels)]

@@ -58,7 +58,7 @@ def domains(
         labels, own = pd.Categorical(canvas.table.obs[column]), axes[offset :: len(columns)]
         colors = category_colors(adata, column, labels)
         canvas.draw(own, paint(labels, colors), column)
-        draw_legend(own[:n_columns][-1], labels, colors)
+        draw_legend(max(own, key=lambda ax: ax.get_position(original=True).x1), labels, colors)
     return one_or_all(axes)
 
 

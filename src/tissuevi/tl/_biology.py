@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from mudata import MuData
 from scipy import sparse
 
 from tissuevi import _constants as keys
@@ -15,13 +14,12 @@ from tissuevi._inputs import (
     Data,
     DataType,
     gene_identifiers,
-    modalities_of,
+    one_modality,
     read_expression,
     read_groups,
     spot_table,
 )
 from tissuevi._runs import run_setting
-from tissuevi.base import modality_names
 
 
 def _labels(table: AnnData, key: str) -> pd.Categorical:
@@ -64,8 +62,7 @@ def domain_markers(
     import scanpy as sc
 
     labels = _labels(spot_table(adata), key)
-    names = modality_names(adata, modality)[:1] if isinstance(adata, MuData) else None
-    ((name, source),) = modalities_of(adata, names).items()
+    name, source = one_modality(adata, modality)
     data_type = data_type or run_setting(source, key, "data_type")
     expression = read_expression(
         source, layer or run_setting(source, key, "layer"), data_type, name

@@ -6,7 +6,7 @@ from typing import Any
 from mudata import MuData
 
 from tissuevi import _constants as keys
-from tissuevi._inputs import Data, modalities_of
+from tissuevi._inputs import Data
 from tissuevi._runs import record_run
 from tissuevi.cluster import Method, check_request
 from tissuevi.gaaest import GAAEST
@@ -50,12 +50,10 @@ def spatial_domains(
     check_request(n_domains, method or "consensus", adata.n_obs)
     data = adata.copy() if adata.is_view else adata
     setup = layer, spatial_key, sample_key, batch_key, connectivity_key, data_type
-    if isinstance(data, MuData):
+    if isinstance(data, MuData) or modalities:
         GAAEST.setup_mudata(data, *setup, modalities)
-    elif modalities is None:
-        GAAEST.setup_anndata(data, *setup)
     else:
-        raise ValueError("modalities= goes with a MuData.")
+        GAAEST.setup_anndata(data, *setup)
     model = GAAEST(data, **model_kwargs)
     model.train(**(train_kwargs or {}))
     domains = model.find_domains(n_domains, method=method)
@@ -66,8 +64,7 @@ def spatial_domains(
     adata.obsm[keys.SPOT_LATENT] = model.get_latent_representation()
     slots = {"spatial_key": spatial_key, "sample_key": sample_key or batch_key}
     record_run(adata, key_added, **slots)
-    used = modalities_of(adata, model.registry["setup_args"].get("modalities")).values()
-    for part, expression in zip(used, model._tissue().modalities, strict=True):
+    for part, expression in zip(model._modalities(adata), model._tissue().modalities, strict=True):
         record_run(part, key_added, **slots, layer=expression.layer, data_type=expression.data_type)
     # Colours or a curve left by an earlier run would describe other domains.
     for suffix in (keys.COLORS_SUFFIX, keys.STABILITY_SUFFIX):

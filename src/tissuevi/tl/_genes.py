@@ -6,9 +6,8 @@ from mudata import MuData
 
 from tissuevi import _constants as keys
 from tissuevi._checks import check_count
-from tissuevi._inputs import Data, gene_identifiers, modalities_of
+from tissuevi._inputs import Data, gene_identifiers, one_modality
 from tissuevi._runs import record_run
-from tissuevi.base import modality_names
 from tissuevi.convvae import SpatialConvVAE
 from tissuevi.convvae._grid import GridKind
 from tissuevi.convvae._significance import FDR
@@ -49,16 +48,15 @@ def gene_patterns(
     **model_kwargs
         Passed to `SpatialConvVAE`, such as `preset` and `seed`.
     """
-    names = modality_names(adata, modality) if isinstance(adata, MuData) else None
-    target = next(iter(modalities_of(adata, names and names[:1]).values()))
+    _, target = one_modality(adata, modality)
     if n_modules is not None:
         check_count("n_modules", n_modules, maximum=target.n_vars)
     data = adata.copy() if adata.is_view else adata
     setup = layer, spatial_key, sample_key, grid, bin_size, image_key
-    if names is None:
-        SpatialConvVAE.setup_anndata(data, *setup)
+    if isinstance(data, MuData):
+        SpatialConvVAE.setup_mudata(data, *setup, modality)
     else:
-        SpatialConvVAE.setup_mudata(data, *setup, names)
+        SpatialConvVAE.setup_anndata(data, *setup)
     model = SpatialConvVAE(data, **model_kwargs)
     model.train(**(train_kwargs or {}))
     genes = model.get_spatial_genes()

@@ -18,9 +18,12 @@ def modality_names(mdata: MuData, chosen: Sequence[str] | Mapping[str, str] | No
     """The modalities to use. A mapping is scvi-tools' form, from arguments to modalities."""
     if not isinstance(mdata, MuData):
         raise ValueError("Only a MuData has modalities. Use setup_anndata for an AnnData.")
-    if chosen and not isinstance(chosen, Mapping):
+    if isinstance(chosen, Mapping):
+        names = dict.fromkeys(chosen.values() or mdata.mod)
+    elif chosen:
         return [chosen] if isinstance(chosen, str) else list(dict.fromkeys(chosen))
-    names = dict.fromkeys(chosen.values() if chosen else mdata.mod)
+    else:
+        names = mdata.mod
     return sorted(names, key=lambda name: name.lower() != keys.RNA)
 
 

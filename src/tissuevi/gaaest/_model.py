@@ -53,7 +53,8 @@ class GAAEST(DomainModel):
         Sum about this many neighbouring spots before anything else, and interpolate the results
         back to them. The default preset does so for large, very shallow data; 1 turns it off.
     n_top_genes
-        Genes used: the 2,000 most spatially autocorrelated, or the 3,000 most variable.
+        Genes used: the 2,000 most spatially autocorrelated (5,000 for pools), or the 3,000 most
+        variable.
     n_neighbors
         Neighbours per spot (6, 3), unless a graph was registered.
     n_hidden, n_latent, n_layers, n_heads

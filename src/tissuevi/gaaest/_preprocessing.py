@@ -21,7 +21,7 @@ from tissuevi.pp._tiling import Tiling
 
 from ._layers import Features
 from ._places import Places
-from ._presets import FINE_STRUCTURE, Recipe
+from ._presets import FINE_STRUCTURE, POOLED, Recipe
 
 # Genes and components are fitted on a sample, which is smaller where spots hold many genes.
 MAX_FITTED_SPOTS = 32_000
@@ -154,6 +154,8 @@ def fit_preprocessing(
     """Also fills in what the recipe leaves to be measured. `choices` are the user's own values."""
     if recipe.pool_size is None:
         recipe = replace(recipe, pool_size=pool_size_for(tissue))
+    if recipe.pool_size != 1 and recipe.n_components is not None:
+        recipe = replace(recipe, **{**POOLED, **choices})
     places = Places(tissue, recipe)
     affordable = places.tissue.modalities[0].spots_holding(MAX_FITTED_ENTRIES)
     n_spots = min(max(affordable, MAX_SPOTS_PER_BATCH), MAX_FITTED_SPOTS)

@@ -127,6 +127,9 @@ FINE_STRUCTURE: dict[str, Any] = {
     "lr": 5e-3,
 }
 
+# In shallow data each gene says little, so more of them are worth their noise.
+POOLED: dict[str, Any] = {"n_top_genes": 5000}
+
 MAX_SMOOTHING_STEPS = 100
 
 

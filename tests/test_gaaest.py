@@ -118,10 +118,11 @@ def test_a_second_training_runs_in_training_mode_and_drops_the_domains(tissue, t
 
 def test_a_failed_second_training_leaves_the_model_trained(tissue, train_gaaest):
     model = train_gaaest(tissue, 3)
-    before = model.get_latent_representation()
+    before, labels = model.get_latent_representation(), model.find_domains(3)
     with pytest.raises(TypeError, match="max_epoch"):
         model.train(max_epoch=2)
     np.testing.assert_array_equal(model.get_latent_representation(), before)
+    pd.testing.assert_series_equal(model.predict(), labels)
 
 
 def test_divergence_raises(tissue):

@@ -228,16 +228,16 @@ class GAAEST(DomainModel):
         plan = GAAESTTrainingPlan(self.module, **(plan_kwargs or {}))
         data = SpotDataModule(self._spot_data(None), batch_size, self.recipe_.n_layers)
         max_epochs = data.epochs_for(self.recipe_.n_steps) if max_epochs is None else max_epochs
+        hardware = {"accelerator": accelerator, "devices": devices}
+        domains = self.classifier_, self.stability_
         self.classifier_ = self.stability_ = self.module.clusters.centroids = None
-        run_training(
-            self,
-            plan,
-            data,
-            max_epochs,
-            accelerator=accelerator,
-            devices=devices,
-            **trainer_kwargs,
-        )
+        try:
+            run_training(self, plan, data, max_epochs, **hardware, **trainer_kwargs)
+        except (TypeError, ValueError):
+            # A mistyped argument changes no weight, so the domains and their names still hold.
+            if plan.global_step == 0:
+                self.classifier_, self.stability_ = domains
+            raise
 
     @torch.no_grad()
     def _latent(self, data: SpotData, batch_size: int | None = None) -> torch.Tensor:

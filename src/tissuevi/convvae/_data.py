@@ -27,11 +27,16 @@ def images(counts: sparse.csr_array, genes: np.ndarray | list[int] | slice) -> T
     return torch.from_numpy(counts[genes].toarray(order="F").T)
 
 
+def genes_within(n_entries: int, counts: sparse.csr_array) -> int:
+    """How many genes make a batch of about `n_entries` pixels × genes."""
+    return max(n_entries // counts.shape[1], MIN_BATCH_GENES)
+
+
 def image_batches(
     counts: sparse.csr_array, batch_size: int | None, device: torch.device
 ) -> Iterator[Tensor]:
     """All genes in order."""
-    size = batch_size or max(DENOISER_BATCH_ENTRIES // counts.shape[1], MIN_BATCH_GENES)
+    size = batch_size or genes_within(DENOISER_BATCH_ENTRIES, counts)
     for start in range(0, counts.shape[0], size):
         yield images(counts, slice(start, start + size)).to(device)
 
@@ -60,9 +65,7 @@ class GeneDataModule(TissueDataModule):
         super().__init__()
         check_count("batch_size", batch_size)
         self.counts, self.max_steps = counts, max_steps
-        self.batch_size = min(
-            batch_size, max(MAX_BATCH_ENTRIES // counts.shape[1], MIN_BATCH_GENES)
-        )
+        self.batch_size = min(batch_size, genes_within(MAX_BATCH_ENTRIES, counts))
         n_validation = min(round(validation_size * len(genes)), MAX_VALIDATION_GENES)
         self.val_idx, self.train_idx = np.split(genes, [min(n_validation, len(genes) - 1)])
         self.genes_per_epoch = len(self.train_idx)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tissuevi.pp._graph import neighbor_mean
 
-from ._data import MAX_BATCH_ENTRIES, MIN_BATCH_GENES, image_batches, images
+from ._data import MAX_BATCH_ENTRIES, genes_within, image_batches, images
 from ._gene_modules import pattern_directions
 from ._lattice import Lattice
 from ._layers import PixelMap
@@ -28,7 +28,7 @@ def latent_means(
     module: SpatialConvVAEModule, counts: sparse.csr_array, batch_size: int | None = None
 ) -> np.ndarray:
     """Genes × n_latent."""
-    size = batch_size or max(MAX_BATCH_ENTRIES // counts.shape[1], MIN_BATCH_GENES)
+    size = batch_size or genes_within(MAX_BATCH_ENTRIES, counts)
     batches = image_batches(counts, size, module.device)
     return torch.cat([module.inference(batch).mean for batch in batches]).cpu().numpy()
 

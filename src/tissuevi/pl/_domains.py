@@ -72,10 +72,8 @@ def confidence(
     ax: Axes | None = None,
 ) -> Axes | list[Axes]:
     """Map how sure the model is of each spot's domain. The arguments are those of `domains`."""
-    canvas, column = (
-        Canvas.of(adata, key, spatial_key, sample_key, image_key),
-        key + keys.CONFIDENCE_SUFFIX,
-    )
+    canvas = Canvas.of(adata, key, spatial_key, sample_key, image_key)
+    column = key + keys.CONFIDENCE_SUFFIX
     check_key("key", column, canvas.table.obs, "adata.obs")
     maps = canvas.table.obs[column].to_frame("confidence")
     style = {"cmap": "viridis", "clim": (0.3, 1)}

@@ -55,6 +55,7 @@ def modules(
 ) -> list[Axes]:
     """Map the score of each gene module. `key` is the `key_added` of `tl.gene_patterns`."""
     genes = _modality_with(adata, key + keys.MODULE_SUFFIX)
+    check_key("key", key + keys.MODULE_SCORES_SUFFIX, genes.obsm, "adata.obsm")
     scores = genes.obsm[key + keys.MODULE_SCORES_SUFFIX]
     if scores.shape[1] == 0:
         raise ValueError("No gene has a spatial pattern, so there are no modules to draw.")

@@ -25,8 +25,8 @@ def _components(counts: sparse.csr_array, pools: Pools) -> np.ndarray:
     totals = counts.sum(axis=0)
     genes = np.argsort(-totals, kind="stable")[: min(_N_GENES, np.count_nonzero(totals))]
     roots = np.sqrt(totals[genes] / totals[genes].sum())
-    depth = counts[:, genes].sum(axis=1)
-    scaled = (counts[:, genes] / roots).tocsr()
+    chosen = counts[:, genes]
+    depth, scaled = chosen.sum(axis=1), (chosen / roots).tocsr()
     summing = membership(pools.of_spot)
     pooled = (summing @ scaled) / np.sqrt((summing @ depth).clip(min=1))[:, None]
     matrix = SparseMatrix.from_scipy(pooled.astype(np.float32))

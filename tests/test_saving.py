@@ -149,7 +149,9 @@ def test_a_local_hub_model_round_trips(call, tissue, tmp_path):
     np.testing.assert_array_equal(*(each.get_latent_representation() for each in (model, again)))
 
 
-@pytest.mark.parametrize("name", ["study", "pooled", "multimodal_paper", "genes"])
+@pytest.mark.parametrize(
+    "name", ["study", "pooled", "fine", "multimodal_paper", "genes", "genes_image"]
+)
 def test_models_of_format_1_load_whole(name):
     folder = Path(__file__).with_name("saved_models") / "format_1" / name
     model = (tvi.SpatialConvVAE if name.startswith("genes") else tvi.GAAEST).load(folder)
@@ -164,6 +166,8 @@ def test_models_of_format_1_load_whole(name):
         other = model.adata.copy()
         other.obs["section"] = "new"
         found |= {"soft": model.predict(soft=True), "new": model.predict(other[:100], soft=True)}
+        if "reconstructed" in expected:
+            found["reconstructed"] = model.get_reconstructed_expression()
         assert model.predict().tolist() == expected["labels"].tolist()
     for result, values in found.items():
         np.testing.assert_allclose(values, expected[result], rtol=1e-3, atol=2e-3, err_msg=result)

@@ -59,9 +59,9 @@ def test_elbo_terms_equal_torch_distributions(planted, likelihood):
 def test_student_divergence_bounds_the_sampled_one(scale, slack):
     mean = np.array([1.0, -2.0, 0.5])
     posterior = stats.multivariate_normal(mean, scale**2)
-    prior = stats.multivariate_t(np.zeros(3), df=_distributions.PRIOR_DEGREES)
+    prior = stats.multivariate_t(np.zeros(3), df=4)
     sampled = -posterior.entropy() - prior.logpdf(posterior.rvs(50_000, random_state=0)).mean()
-    bound = _distributions.StudentPrior().divergence(
+    bound = _distributions.StudentPrior(4).divergence(
         torch.tensor(mean)[None], torch.full((1, 3), scale)
     )
     assert sampled - 0.01 < bound.item() < sampled + slack

@@ -88,6 +88,22 @@ def test_vae_round_trip(planted, train_vae, tmp_path, options):
         tvi.SpatialConvVAE.load(tmp_path, planted[:200].copy())
 
 
+def test_inference_reads_its_numbers_from_the_file(model, tmp_path):
+    model.save(tmp_path)
+    content = torch.load(tmp_path / "model.pt")
+    recipe, (modality,) = (content["attr_dict"][name] for name in ("recipe_", "modalities_"))
+    seen = [model.predict(soft=True)]
+    for part, name, value in (
+        (recipe["neighborhoods"], "diffusion_rate", 0.2),
+        (modality["features"], "clip", 1.0),
+        (recipe, "enough_counts", 200),
+    ):
+        part[name] = value
+        torch.save(content, tmp_path / "model.pt")
+        seen.append(tvi.GAAEST.load(tmp_path, model.adata).predict(soft=True))
+        assert not np.allclose(*seen[-2:], atol=1e-3), name
+
+
 def test_loading_without_data(model, tmp_path):
     model.save(tmp_path / "first")
     tvi.GAAEST.load(tmp_path / "first").save(tmp_path / "second")

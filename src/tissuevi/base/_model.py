@@ -19,7 +19,7 @@ from tissuevi._files import read_data, staged, write_data
 from tissuevi._inputs import Data, Tissue, modalities_of, read_tissue, spot_table
 
 from ._fields import ExpressionField, LocationField
-from ._storage import decode, read_model, write_model
+from ._storage import Kinds, decode, encode, read_model, write_model
 from ._training import seeded
 
 MODEL_FILE = "model.pt"
@@ -43,7 +43,7 @@ class TissueModel(BaseModelClass):
     because `load` restores them instead of running the constructor on the data again.
     """
 
-    _saved_classes: ClassVar[tuple[type, ...]]
+    _saved_kinds: ClassVar[Kinds]
     _prepared: tuple[tuple | None, Any] = None, None
 
     def __init__(self, adata: Data, seed: int | None) -> None:
@@ -158,7 +158,8 @@ class TissueModel(BaseModelClass):
         for name in [model_file, data_file] if save_anndata else [model_file]:
             if (folder / name).exists() and not overwrite:
                 raise ValueError(f"{folder / name} exists. Pass overwrite=True or another folder.")
-        attributes = {name: value for name, value in vars(self).items() if name.endswith("_")}
+        fitted = {name: value for name, value in vars(self).items() if name.endswith("_")}
+        attributes = encode(fitted, self._saved_kinds)
         var_names = list(self.get_state_registry(scvi.REGISTRY_KEYS.X_KEY)["column_names"])
         with staged(folder) as scratch:
             write_model(scratch / model_file, self.module.state_dict(), var_names, attributes)
@@ -192,7 +193,7 @@ class TissueModel(BaseModelClass):
         content = read_model(model_path)
         if (saved_class := content["attr_dict"]["registry_"]["model_name"]) != cls.__name__:
             raise ValueError(f"{model_path} holds a {saved_class}. Use {saved_class}.load.")
-        attributes = decode(content["attr_dict"], cls._saved_classes)
+        attributes = decode(content["attr_dict"], cls._saved_kinds)
         registry = attributes.pop("registry_")
         method = registry["setup_method_name"]
         data_path = Path(dir_path) / f"{prefix or ''}{DATA_FILES[method]}"

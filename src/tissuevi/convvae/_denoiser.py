@@ -15,18 +15,17 @@ from tissuevi.pp._graph import neighbor_mean
 from ._lattice import Lattice
 from ._layers import ChannelMix, PixelMap
 from ._networks import OffsetNetwork, positive_fold
+from ._presets import Recipe
 
-N_RINGS = 3
-N_HIDDEN = 16
-_N_PIXEL_FEATURES = 3 + 3 * N_RINGS
 _N_GENE_FEATURES = 4
 
 
 class Surroundings(nn.Module):
     """Means over ever wider neighbourhoods, by repeating the lattice's six- or eight-tap kernel."""
 
-    def __init__(self, lattice: Lattice) -> None:
+    def __init__(self, lattice: Lattice, n_rings: int) -> None:
         super().__init__()
+        self.n_rings = n_rings
         around = neighbor_mean(lattice.adjacency())
         self.around = PixelMap(around)
         self.blur = PixelMap((3 * around + sparse.eye_array(len(lattice))) / 4)
@@ -34,7 +33,7 @@ class Surroundings(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         """One image per ring; each is twice as wide as the one before."""
         rings = [self.around(images)]
-        for ring in range(1, N_RINGS):
+        for ring in range(1, self.n_rings):
             wider = rings[-1]
             for _ in range(2 * 3 ** (ring - 1)):
                 wider = self.blur(wider)
@@ -63,18 +62,19 @@ class Denoiser(nn.Module):
 
     patches: Tensor | None
 
-    def __init__(self, lattice: Lattice, n_latent: int, patches: Tensor | None) -> None:
+    def __init__(self, lattice: Lattice, recipe: Recipe, patches: Tensor | None) -> None:
         super().__init__()
-        self.surroundings = Surroundings(lattice)
+        n_latent, n_rings, width = recipe.n_latent, recipe.n_rings, recipe.denoiser_width
+        self.surroundings = Surroundings(lattice, n_rings)
         # One kernel per latent: layers of tissue want smoothing, scattered cell types do not.
-        self.pattern_kernels = nn.Parameter(torch.eye(1 + N_RINGS, 1).repeat(1, n_latent))
+        self.pattern_kernels = nn.Parameter(torch.eye(1 + n_rings, 1).repeat(1, n_latent))
         self.register_buffer("patches", patches, persistent=False)
         self.histology = None if patches is None else histology_filters(n_latent)
         self.per_gene = nn.Sequential(
-            nn.Linear(_N_GENE_FEATURES, N_HIDDEN), nn.Tanh(), nn.Linear(N_HIDDEN, N_HIDDEN)
+            nn.Linear(_N_GENE_FEATURES, width), nn.Tanh(), nn.Linear(width, width)
         )
-        self.first = ChannelMix(_N_PIXEL_FEATURES, N_HIDDEN)
-        self.last = ChannelMix(N_HIDDEN, 3 + N_RINGS)
+        self.first = ChannelMix(3 + 3 * n_rings, width)
+        self.last = ChannelMix(width, 3 + n_rings)
         with torch.no_grad():
             self.last.weight *= 0.1
             self.last.bias.zero_()

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-PRIOR_DEGREES = 4.0
 _TINY = 1e-12
 
 
@@ -62,9 +61,13 @@ class GaussianPrior:
 class StudentPrior(GaussianPrior):
     """A multivariate Student t: most genes have almost no pattern, and a few have strong ones."""
 
+    def __init__(self, degrees: float) -> None:
+        super().__init__()
+        self.degrees = degrees
+
     def divergence(self, mean: Tensor, scale: Tensor) -> Tensor:
         """An upper bound on the KL divergence, by Jensen's inequality, so the ELBO stays one."""
-        degrees, n_latent = PRIOR_DEGREES, mean.shape[1]
+        degrees, n_latent = self.degrees, mean.shape[1]
         power = (degrees + n_latent) / 2
         constant = math.lgamma(degrees / 2) - math.lgamma(power)
         constant += n_latent / 2 * (math.log(degrees / 2) - 1)
@@ -73,5 +76,5 @@ class StudentPrior(GaussianPrior):
 
     def sample(self, n_samples: int, n_latent: int) -> Tensor:
         """Draw latents."""
-        precision = torch.distributions.Chi2(PRIOR_DEGREES).sample((n_samples, 1)) / PRIOR_DEGREES
+        precision = torch.distributions.Chi2(self.degrees).sample((n_samples, 1)) / self.degrees
         return super().sample(n_samples, n_latent) / precision.sqrt()

@@ -1,7 +1,7 @@
 """The SpatialConvVAE model class."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -61,7 +61,7 @@ class SpatialConvVAE(PatternModel):
     >>> adata.var["module"] = vae.find_modules()
     """
 
-    _saved_classes = (Recipe, Spots, Grid, Lattice)
+    _saved_kinds: ClassVar = {"recipe": Recipe, "spots": Spots, "grid": Grid, "lattice": Lattice}
 
     def __init__(
         self,

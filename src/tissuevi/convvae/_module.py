@@ -36,13 +36,13 @@ class SpatialConvVAEModule(BaseModuleClass):
             if has_offset
             else PlainNetwork(pyramid, recipe)
         )
-        self.prior = StudentPrior() if has_offset else GaussianPrior()
+        self.prior = StudentPrior(recipe.prior_degrees) if has_offset else GaussianPrior()
         self.likelihood: nn.Module
         if recipe.gene_likelihood == "nb":
             self.likelihood = NegativeBinomial(recipe.widths[-1])
         else:
             self.likelihood = Poisson() if recipe.gene_likelihood == "poisson" else Bernoulli()
-        self.denoiser = Denoiser(lattice, recipe.n_latent, patches) if has_offset else None
+        self.denoiser = Denoiser(lattice, recipe, patches) if has_offset else None
 
     def train_only(self, *, denoiser: bool) -> None:
         """Freeze all but the denoiser, or the denoiser alone."""

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._distributions import PRIOR_DEGREES
 from ._layers import ConvDecoder, ConvEncoder, Pyramid, dense_layers
 from ._presets import Recipe
 from ._sections import Sections
@@ -63,6 +62,7 @@ class OffsetNetwork(nn.Module):
 
     def __init__(self, pyramid: Pyramid, sections: Sections, recipe: Recipe) -> None:
         super().__init__()
+        self.degrees = recipe.prior_degrees
         n_latent, n_hidden = recipe.n_latent, recipe.widths[-1]
         self.sections = sections
         self.loadings = nn.Parameter(torch.zeros(len(sections.shares), n_latent))
@@ -95,9 +95,7 @@ class OffsetNetwork(nn.Module):
         variance = 1 / (precision + 1)
         for _ in range(4):
             square = ((evidence * variance).square() + variance).sum(dim=1, keepdim=True)
-            variance = 1 / (
-                precision + (PRIOR_DEGREES + len(patterns.T)) / (PRIOR_DEGREES + square)
-            )
+            variance = 1 / (precision + (self.degrees + len(patterns.T)) / (self.degrees + square))
         mean = evidence * variance * (1 + gain.tanh()) + shift * variance.sqrt()
         return Posterior(mean, variance.sqrt() * widening.tanh().exp(), hidden)
 

@@ -26,6 +26,9 @@ class Recipe:
     decay_share: float
     early_stopping: bool
     denoiser_steps: int
+    n_rings: int = 3  # the neighbourhoods that the denoiser sees
+    denoiser_width: int = 16
+    prior_degrees: float = 4.0  # of the offset network's Student prior
 
 
 PRESETS = {

@@ -22,8 +22,6 @@ from ._presets import Recipe
 MAX_CLUSTERED_SPOTS = 16_000
 MAX_PROBED_SPOTS = 8000
 PATCH_SIZE = 128
-# An empty spot's probabilities are this far on the way to equal ones.
-EMPTY_SPOT_DOUBT = 0.5
 MAX_SECTION_INFORMATION = 0.5
 
 
@@ -120,5 +118,5 @@ class DomainModel(TissueModel):
             return pd.Series(classifier.labels(logits), index=spots, name=keys.DOMAIN)
         table = classifier.probabilities(logits)
         evidence = places.evidence([each.features.typical_total for each in self.modalities_])
-        doubt = EMPTY_SPOT_DOUBT * (1 - evidence[:, np.newaxis])
+        doubt = self.recipe_.empty_spot_doubt * (1 - evidence[:, np.newaxis])
         return (table * (1 - doubt) + doubt / table.shape[1]).set_axis(spots)

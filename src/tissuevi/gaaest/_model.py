@@ -1,7 +1,7 @@
 """The GAAEST model class."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -16,8 +16,9 @@ from tissuevi._inputs import Data, DataType, Tissue, checksum, modality_names
 from tissuevi._tables import empty_table
 from tissuevi.base import run_training
 from tissuevi.cluster import DomainClassifier
-from tissuevi.pp._batches import BatchCorrection
+from tissuevi.pp._batches import BatchCorrection, Matching
 from tissuevi.pp._features import Components, Effects, FeatureMap
+from tissuevi.pp._graph import Neighborhoods
 
 from ._data import SpotData, SpotDataModule
 from ._domains import DomainModel
@@ -72,15 +73,17 @@ class GAAEST(DomainModel):
     >>> adata.obs["domain"] = model.find_domains(n_domains=7)
     """
 
-    _saved_classes = (
-        Recipe,
-        Modality,
-        FeatureMap,
-        BatchCorrection,
-        Effects,
-        Components,
-        DomainClassifier,
-    )
+    _saved_kinds: ClassVar = {
+        "recipe": Recipe,
+        "neighborhoods": Neighborhoods,
+        "modality": Modality,
+        "features": FeatureMap,
+        "batch_correction": BatchCorrection,
+        "batch_matching": Matching,
+        "batch_effects": Effects,
+        "components": Components,
+        "domain_rule": DomainClassifier,
+    }
     module: GAAESTModule
 
     def __init__(

@@ -12,11 +12,6 @@ from tissuevi.pp._tiling import Tiling
 
 from ._presets import Recipe
 
-SMOOTHING_NEIGHBORS = 6
-# A spot with fewer counts, or with less than this share of the median, is a weak witness.
-ENOUGH_COUNTS = 4
-ENOUGH_SHARE = 0.1
-
 
 class Places:
     """`tissue` and `graph` are those of the places; `original` is the tissue that the user gave."""
@@ -28,7 +23,9 @@ class Places:
         self.original, self._recipe = original, recipe
         self._pools = Pools.of(original, size) if size > 1 else None
         self.tissue = original if self._pools is None else self._pools.tissue(original)
-        self.graph = tissue_graph(self.tissue, recipe.n_neighbors, symmetric=recipe.symmetric_graph)
+        self.graph = tissue_graph(
+            self.tissue, recipe.n_neighbors, recipe.neighborhoods, symmetric=recipe.symmetric_graph
+        )
 
     @cached_property
     def tiling(self) -> Tiling:
@@ -38,13 +35,15 @@ class Places:
     @cached_property
     def smoothing(self) -> Smoothing:
         """How the clustering diffuses the embedding."""
-        if self._recipe.symmetric_graph and self._recipe.n_neighbors == SMOOTHING_NEIGHBORS:
-            return Smoothing(self.graph)
-        return Smoothing(tissue_graph(self.tissue, SMOOTHING_NEIGHBORS, symmetric=True))
+        recipe, rules, graph = self._recipe, self._recipe.neighborhoods, self.graph
+        if not recipe.symmetric_graph or recipe.n_neighbors != rules.n_diffused:
+            graph = tissue_graph(self.tissue, rules.n_diffused, rules, symmetric=True)
+        return Smoothing(graph, rules.diffusion_rate)
 
     @cached_property
     def _interpolation(self) -> sparse.csr_array | None:
-        return self._pools and self._pools.interpolation(self.original)
+        n_pools = self._recipe.neighborhoods.n_interpolated
+        return self._pools and self._pools.interpolation(self.original, n_pools)
 
     def at_spots(self, values: np.ndarray) -> np.ndarray:
         """Places × columns as spots × columns."""
@@ -65,8 +64,8 @@ class Places:
         for expression, typical in zip(self.original.modalities, typical_totals, strict=True):
             if expression.data_type == "normalized":
                 return np.ones(self.original.n_spots)
-            enough = ENOUGH_SHARE * typical / (self._recipe.pool_size or 1)
+            enough = self._recipe.enough_share * typical / (self._recipe.pool_size or 1)
             if expression.data_type == "counts":
-                enough = max(enough, ENOUGH_COUNTS)
+                enough = max(enough, self._recipe.enough_counts)
             shares.append(expression.totals / enough)
         return np.max(shares, axis=0).clip(max=1)

@@ -12,7 +12,7 @@ from torch import Tensor
 from tissuevi._inputs import Expression, Tissue, gene_identifiers, members
 from tissuevi._sparse import ShiftedSparse
 from tissuevi.pp._autocorrelation import measure_smoothing
-from tissuevi.pp._batches import BatchCorrection
+from tissuevi.pp._batches import BatchCorrection, Matching
 from tissuevi.pp._features import Components, Effects, FeatureMap, Logged
 from tissuevi.pp._graph import among
 from tissuevi.pp._pool_size import pool_size_for
@@ -26,19 +26,23 @@ from ._presets import FINE_STRUCTURE, POOLED, Recipe
 # Genes and components are fitted on a sample, which is smaller where spots hold many genes.
 MAX_FITTED_SPOTS = 32_000
 MAX_FITTED_ENTRIES = 10_000_000
-MAX_SPOTS_PER_BATCH = 8000
+MIN_FITTED_SPOTS = 8000
 PATCH_SIZE = 256
 # Pools are sized so that regions span several of them, but single cells make adjacent ones alike.
 MIN_POOLED_SMOOTHING = 2
 
 
 def _sample_of(
-    spots: np.ndarray, expression: Expression, features: FeatureMap, places: Places
+    spots: np.ndarray,
+    expression: Expression,
+    features: FeatureMap,
+    places: Places,
+    matching: Matching,
 ) -> tuple[Logged, sparse.csr_array]:
     """Patches of one batch, chosen without regard to the others, and the graph among them."""
     tissue = places.tissue
     tiling = Tiling(tissue.coordinates[spots], tissue.sections.codes[spots])
-    spots = spots[tiling.sample(MAX_SPOTS_PER_BATCH, PATCH_SIZE)]
+    spots = spots[tiling.sample(matching.max_spots, matching.patch_size)]
     logged = features.logged(expression.rows(spots), features.locate(expression.var))
     return logged, among(places.graph, spots)
 
@@ -74,11 +78,12 @@ class Modality:
         fitted = cls(features, None, None)
         if tissue.batches is not None and groups is not None:
             named = zip(tissue.batches.names, members(tissue.batches.codes), strict=True)
+            matching = Matching()
             each = (
-                (name, *_sample_of(own, expression, features, places))
+                (name, *_sample_of(own, expression, features, places, matching))
                 for name, own in sorted(named, key=lambda batch: -len(batch[1]))
             )
-            fitted.batches = BatchCorrection.fit(features, logged, groups, each)
+            fitted.batches = BatchCorrection.fit(features, logged, groups, each, matching)
         if recipe.n_components is None:
             return fitted, None
         effects, groups = fitted._effects(expression, places)
@@ -103,7 +108,7 @@ class Modality:
             if tissue.batches is not None and name in self.batches.names:
                 found.append(self.batches.known(name))
             else:
-                sample = _sample_of(spots, expression, self.features, places)
+                sample = _sample_of(spots, expression, self.features, places, self.batches.matching)
                 found.append(self.batches.estimate(self.features, *sample))
         gains, shifts = np.vstack([e.gains for e in found]), np.vstack([e.shifts for e in found])
         return Effects(gains, shifts), groups
@@ -158,7 +163,7 @@ def fit_preprocessing(
         recipe = replace(recipe, **{**POOLED, **choices})
     places = Places(tissue, recipe)
     affordable = places.tissue.modalities[0].spots_holding(MAX_FITTED_ENTRIES)
-    n_spots = min(max(affordable, MAX_SPOTS_PER_BATCH), MAX_FITTED_SPOTS)
+    n_spots = min(max(affordable, MIN_FITTED_SPOTS), MAX_FITTED_SPOTS)
     sample = places.tiling.sample(n_spots, PATCH_SIZE)
     fitted = [Modality.fit(each, places, sample, recipe) for each in places.tissue.modalities]
     scores = [each.numpy() for _, each in fitted if each is not None]

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from tissuevi._checks import check_choice, check_count
 from tissuevi.cluster import Method
+from tissuevi.pp._graph import USUAL, Neighborhoods
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Recipe:
     weight_decay: float
     decay_share: float  # the last share of the steps, in which the learning rate falls to zero
     method: Method
+    neighborhoods: Neighborhoods = USUAL
+    # A spot with fewer counts, or with less than this share of the median, is a weak witness.
+    enough_counts: float = 4
+    enough_share: float = 0.1
+    empty_spot_doubt: float = 0.5  # its probabilities are this far on the way to equal ones
 
 
 PRESETS = {

@@ -8,7 +8,7 @@ from scipy import sparse
 from tissuevi._inputs import membership
 from tissuevi._threads import in_threads
 
-from ._graph import diffusion, neighbor_mean
+from ._graph import USUAL, diffusion, neighbor_mean
 
 MAX_SMOOTHING = 7
 _SPOTS_PER_BLOCK = 512
@@ -57,7 +57,7 @@ def measure_smoothing(modalities: Sequence[np.ndarray], graph: sparse.csr_array)
     """
     leading = [each[:, :_N_PROBED_COMPONENTS].astype(np.float64) for each in modalities]
     components = np.hstack([each / np.linalg.norm(each) for each in leading])
-    step = diffusion(graph)
+    step = diffusion(graph, USUAL.diffusion_rate)
     probes = np.arange(0, len(components), -(-len(components) // _MAX_PROBES))
     observed, reach, best = components[probes], step[probes], 0.0
     for n_steps in range(MAX_SMOOTHING + 1):

@@ -15,40 +15,51 @@ from scipy import sparse
 from torch import Tensor
 
 from ._features import Components, Effects, FeatureMap, Logged
-from ._graph import Smoothing
+from ._graph import USUAL, Smoothing
 
 N_COMPONENTS = 20
-N_SMOOTHING_STEPS = 3
-N_PLACES = 1000
 N_LANDMARKS = 3000
-N_MUTUAL = 5
-MAX_STEPS = 30
-MAX_GAIN = 8.0
-# A gene's gain counts in full once the batch would have it in far more spots than this.
-GAIN_PRIOR = 3
 
 
-def _effects(
-    features: FeatureMap, observed: np.ndarray, wanted: np.ndarray, n_spots: np.ndarray
-) -> Effects:
-    """What takes each batch's `observed` gene means to the `wanted` ones."""
-    gains = np.ones_like(observed)
-    if features.target_sum is not None:
-        # A rare gene's batch effect is a factor. A factor also leaves the zeros of a gene that is
-        # off in some domain at zero, which a shift would not.
-        prior = GAIN_PRIOR / n_spots[:, None]
-        gains = ((wanted.clip(min=0) + prior) / (observed + prior)).clip(1 / MAX_GAIN, MAX_GAIN)
-    return Effects(gains.astype(np.float32), (wanted - gains * observed).astype(np.float32))
+@dataclass(frozen=True)
+class Matching:
+    """How a batch is sampled, matched to the landmarks and corrected."""
+
+    max_spots: int = 8000
+    patch_size: int = 256
+    smoothing: int = 3
+    diffusion_rate: float = USUAL.diffusion_rate
+    n_places: int = 1000
+    n_mutual: int = 5
+    max_steps: int = 30
+    max_gain: float = 8.0
+    # A gene's gain counts in full once the batch would have it in far more spots than this.
+    gain_prior: float = 3
+
+    def effects(
+        self, features: FeatureMap, observed: np.ndarray, wanted: np.ndarray, n_spots: np.ndarray
+    ) -> Effects:
+        """What takes each batch's `observed` gene means to the `wanted` ones."""
+        gains = np.ones_like(observed)
+        if features.target_sum is not None:
+            # A rare gene's batch effect is a factor. A factor also leaves the zeros of a gene that
+            # is off in some domain at zero, which a shift would not.
+            prior = self.gain_prior / n_spots[:, None]
+            gains = (wanted.clip(min=0) + prior) / (observed + prior)
+            gains = gains.clip(1 / self.max_gain, self.max_gain)
+        return Effects(gains.astype(np.float32), (wanted - gains * observed).astype(np.float32))
 
 
 def _evenly(points: Tensor, count: int) -> Tensor:
     return points[torch.linspace(0, len(points) - 1, min(count, len(points))).round().long()]
 
 
-def _slide(places: Tensor, landmarks: Tensor, offset: Tensor) -> tuple[Tensor, float]:
+def _slide(
+    places: Tensor, landmarks: Tensor, offset: Tensor, matching: Matching
+) -> tuple[Tensor, float]:
     """Move `places` until their mutual nearest landmarks pull no further. Also gives the misfit."""
-    n_near = min(N_MUTUAL, len(places), len(landmarks))
-    for _ in range(MAX_STEPS):
+    n_near = min(matching.n_mutual, len(places), len(landmarks))
+    for _ in range(matching.max_steps):
         distances = torch.cdist(places + offset, landmarks)
         near, found = distances.topk(n_near, dim=1, largest=False)
         near_back = distances.topk(n_near, dim=0, largest=False).values
@@ -73,6 +84,7 @@ class BatchCorrection:
     landmarks: np.ndarray
     names: list[str]
     effects: Effects
+    matching: Matching
 
     @classmethod
     def fit(
@@ -81,12 +93,13 @@ class BatchCorrection:
         sample: Logged,
         sample_batches: np.ndarray,
         batches: Iterable[tuple[str, Logged, sparse.csr_array]],
+        matching: Matching,
     ) -> Self:
         """Fit to a `sample` of the study and to each batch's sample and graph, largest first."""
         _, groups, sizes = np.unique(sample_batches, return_inverse=True, return_counts=True)
-        centring = _effects(features, sample.means(groups), features.mean[None], sizes)
+        centring = matching.effects(features, sample.means(groups), features.mean[None], sizes)
         axes = Components.fit(features.standardize(sample, centring, groups), N_COMPONENTS)
-        fitted = cls(axes, np.empty((0, len(axes.unit)), np.float32), [], centring)
+        fitted = cls(axes, np.empty((0, len(axes.unit)), np.float32), [], centring, matching)
         means, offsets, n_spots, placed = [], [], [], []
         for name, logged, graph in batches:
             places, offset = fitted._match(features, logged, graph)
@@ -99,7 +112,7 @@ class BatchCorrection:
         centre = np.average(offsets, axis=0, weights=n_spots).astype(np.float32)
         fitted.landmarks = fitted.landmarks - centre
         wanted = fitted._gene_means(features, np.array(offsets) - centre)
-        fitted.effects = _effects(features, np.array(means), wanted, np.array(n_spots))
+        fitted.effects = matching.effects(features, np.array(means), wanted, np.array(n_spots))
         return fitted
 
     def _gene_means(self, features: FeatureMap, offsets: np.ndarray) -> np.ndarray:
@@ -110,17 +123,18 @@ class BatchCorrection:
     ) -> tuple[Tensor, Tensor]:
         """The smoothed places of a centred batch, and the offset that puts them on landmarks."""
         observed, n_spots = logged.means(), np.array([len(logged.depth)])
-        centring = _effects(features, observed, features.mean[None], n_spots)
+        centring = self.matching.effects(features, observed, features.mean[None], n_spots)
         places = self.axes.transform(features.standardize(logged, centring))
-        places = Smoothing(graph)(places, N_SMOOTHING_STEPS)
+        places = Smoothing(graph, self.matching.diffusion_rate)(places, self.matching.smoothing)
         # Sorted, so that the choice does not depend on the order of the spots.
-        places = _evenly(places[places[:, 0].argsort()], N_PLACES)
+        places = _evenly(places[places[:, 0].argsort()], self.matching.n_places)
         uncorrected = self.axes.transform(features.standardize(logged)).mean(dim=0)
         if len(self.landmarks) == 0:
             return places, uncorrected
         landmarks = torch.tensor(self.landmarks)
         # From both extremes: no batch effect at all, and no difference in the mix of domains.
-        fits = [_slide(places, landmarks, start) for start in (uncorrected, landmarks.mean(dim=0))]
+        starts = uncorrected, landmarks.mean(dim=0)
+        fits = [_slide(places, landmarks, start, self.matching) for start in starts]
         return places, min(fits, key=lambda fit: fit[1])[0]
 
     def known(self, name: str) -> Effects:
@@ -131,4 +145,6 @@ class BatchCorrection:
     def estimate(self, features: FeatureMap, logged: Logged, graph: sparse.csr_array) -> Effects:
         """The effect of a new batch, from a sample of it alone."""
         wanted = self._gene_means(features, self._match(features, logged, graph)[1].numpy()[None])
-        return _effects(features, logged.means(), wanted, np.array([len(logged.depth)]))
+        return self.matching.effects(
+            features, logged.means(), wanted, np.array([len(logged.depth)])
+        )

@@ -18,7 +18,6 @@ from tissuevi._sparse import ShiftedSparse, SparseMatrix, leading_eigenvectors
 
 from ._autocorrelation import column_moments, morans_i
 
-CLIP = 10.0
 MAX_MISSING_SHARE = 0.1
 # A gene seen in fewer spots says nothing about regions, and would dominate once scaled.
 MIN_SPOTS_PER_GENE = 3
@@ -98,6 +97,8 @@ class FeatureMap:
         What standardises each selected gene.
     spread
         The root mean square of the standardised values: 1, unless the data is used as given.
+    clip
+        The limit of the standardised values, unless the data is used as given.
     """
 
     genes: list[str]
@@ -108,6 +109,7 @@ class FeatureMap:
     mean: np.ndarray
     scale: np.ndarray
     spread: float
+    clip: float = 10.0
 
     @classmethod
     def fit(
@@ -189,7 +191,7 @@ class FeatureMap:
         self, logged: Logged, effects: Effects | None = None, groups: np.ndarray | None = None
     ) -> ShiftedSparse:
         """Scale the genes, after correcting each spot by its group's row of `effects`."""
-        values, limit = logged.values, np.inf if self.target_sum is None else CLIP
+        values, limit = logged.values, np.inf if self.target_sum is None else self.clip
         effects = effects or Effects(np.ones_like(self.mean)[None], np.zeros_like(self.mean)[None])
         groups = np.zeros(values.shape[0], np.intp) if groups is None else groups
         slopes = (effects.gains / self.scale * logged.is_present).ravel()

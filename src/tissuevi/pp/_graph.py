@@ -1,5 +1,7 @@
 """The graph that links each spot to its neighbours."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from anndata import AnnData
 from scipy import sparse
@@ -11,17 +13,32 @@ from tissuevi._checks import check_count
 from tissuevi._inputs import Tissue, members, read_layout
 from tissuevi._sparse import SparseMatrix
 
-# Distances this close count as equal, so that units and rounding do not pick the neighbours.
-TIE_TOLERANCE = 1e-3
 # No ring of a square or hexagonal grid holds more spots than this, up to 60 neighbours.
 MAX_TIES = 12
-# An edge this many times longer than a section's usual longest one crosses a gap.
-GAP_FACTOR = 5.0
 MAX_WITHIN_RADIUS = 1000
-DIFFUSION_RATE = 0.7
 
 
-def _section_distances(points: np.ndarray, n_neighbors: int) -> sparse.csr_array:
+@dataclass(frozen=True)
+class Neighborhoods:
+    """How spots are linked, and how values pass between them."""
+
+    # Distances this close count as equal, so that units and rounding do not pick the neighbours.
+    tie_tolerance: float = 1e-3
+    # An edge this many times longer than a section's usual longest one crosses a gap.
+    gap_factor: float = 5.0
+    # A diffusion step moves a spot this share of the way to the mean of so many neighbours.
+    diffusion_rate: float = 0.7
+    n_diffused: int = 6
+    # The pools from which a spot's result is interpolated.
+    n_interpolated: int = 4
+
+
+USUAL = Neighborhoods()
+
+
+def _section_distances(
+    points: np.ndarray, n_neighbors: int, rules: Neighborhoods
+) -> sparse.csr_array:
     tree = KDTree(points, balanced_tree=False, compact_nodes=False)
     last = min(n_neighbors, len(points) - 1)
     # Asked in the tree's own order, which is several times faster than a scattered one.
@@ -31,9 +48,9 @@ def _section_distances(points: np.ndarray, n_neighbors: int) -> sparse.csr_array
     for n_found in np.minimum([n_neighbors + 2, n_neighbors + MAX_TIES], len(points)):
         distances, found = tree.query(points[pending], n_found, workers=-1)
         if reach is None:
-            reach = distances[:, last] * (1 + TIE_TOLERANCE)
+            reach = distances[:, last] * (1 + rules.tie_tolerance)
             if reach.any():
-                reach = np.minimum(reach, GAP_FACTOR * np.median(reach[reach > 0]))
+                reach = np.minimum(reach, rules.gap_factor * np.median(reach[reach > 0]))
         linked = distances <= reach[:, None]
         may_have_more = linked[:, -1] & (len(edges) == 0)
         linked &= (found != pending[:, None]) & ~may_have_more[:, None]
@@ -45,16 +62,16 @@ def _section_distances(points: np.ndarray, n_neighbors: int) -> sparse.csr_array
 
 
 def nearest_distances(
-    coordinates: np.ndarray, samples: np.ndarray, n_neighbors: int
+    coordinates: np.ndarray, samples: np.ndarray, n_neighbors: int, rules: Neighborhoods = USUAL
 ) -> sparse.csr_array:
     """Row `i` holds the distances to the neighbours of spot `i`; zeros are stored."""
     check_count("n_neighbors", n_neighbors)
     if len(samples) > 1 and not samples.any():
-        return _section_distances(coordinates, n_neighbors)
+        return _section_distances(coordinates, n_neighbors, rules)
     edges = [(np.empty(0), np.empty(0, np.int32), np.empty(0, np.int32))]
     for spots in members(samples):
         if len(spots) > 1:
-            own = _section_distances(coordinates[spots], n_neighbors).tocoo()
+            own = _section_distances(coordinates[spots], n_neighbors, rules).tocoo()
             edges.append((own.data, *spots.astype(np.int32)[np.stack(own.coords)]))
     lengths, rows, columns = map(np.concatenate, zip(*edges, strict=True))
     return sparse.csr_array((lengths, (rows, columns)), shape=(len(samples), len(samples)))
@@ -64,7 +81,7 @@ def pairs_within(coordinates: np.ndarray, samples: np.ndarray, radius: float) ->
     """Link all spots of a section that lie within `radius` of each other."""
     if not 0 < radius < np.inf:
         raise ValueError(f"radius must be a positive distance, not {radius!r}.")
-    reach = radius * (1 + TIE_TOLERANCE)
+    reach = radius * (1 + USUAL.tie_tolerance)
     # A further axis puts the sections out of each other's reach.
     tree = KDTree(np.column_stack([coordinates, 2 * reach * samples]))
     probes = tree.data[:: max(1, tree.n // 1000)]
@@ -85,11 +102,13 @@ def links(graph: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array((ones, graph.indices, graph.indptr), shape=graph.shape)
 
 
-def tissue_graph(tissue: Tissue, n_neighbors: int, *, symmetric: bool) -> sparse.csr_array:
+def tissue_graph(
+    tissue: Tissue, n_neighbors: int, rules: Neighborhoods, *, symmetric: bool
+) -> sparse.csr_array:
     """The user's graph, or else the nearest neighbours: unweighted, within sections, no loops."""
     samples = tissue.sections.codes
     if tissue.graph is None:
-        graph = links(nearest_distances(tissue.coordinates, samples, n_neighbors))
+        graph = links(nearest_distances(tissue.coordinates, samples, n_neighbors, rules))
     else:
         rows, columns = tissue.graph.nonzero()
         keep = (rows != columns) & (samples[rows] == samples[columns])
@@ -107,17 +126,17 @@ def neighbor_mean(graph: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array((weights, graph.indices, graph.indptr), shape=graph.shape)
 
 
-def diffusion(graph: sparse.csr_array) -> sparse.csr_array:
+def diffusion(graph: sparse.csr_array, rate: float) -> sparse.csr_array:
     """The matrix of one smoothing step, which moves each spot towards its neighbours' mean."""
     stay = sparse.eye_array(graph.shape[0], dtype=np.float32, format="csr")
-    return DIFFUSION_RATE * neighbor_mean(graph) + (1 - DIFFUSION_RATE) * stay
+    return rate * neighbor_mean(graph) + (1 - rate) * stay
 
 
 class Smoothing:
     """Diffusion of tensors over a symmetric `graph`."""
 
-    def __init__(self, graph: sparse.csr_array) -> None:
-        self.graph, self._step = graph, SparseMatrix.from_scipy(diffusion(graph))
+    def __init__(self, graph: sparse.csr_array, rate: float) -> None:
+        self.graph, self._step = graph, SparseMatrix.from_scipy(diffusion(graph, rate))
 
     def __call__(self, values: Tensor, n_steps: int) -> Tensor:
         """Spots × columns after `n_steps` steps."""

@@ -9,8 +9,6 @@ from scipy.spatial import KDTree
 
 from tissuevi._inputs import Expression, Groups, Tissue, bin_positions, members, membership
 
-_N_INTERPOLATED = 4
-
 
 @dataclass
 class Pools:
@@ -57,20 +55,18 @@ class Pools:
         order = np.lexsort([distances, self.of_spot])
         return order[np.searchsorted(self.of_spot[order], np.arange(len(self.centres)))]
 
-    def interpolation(self, tissue: Tissue) -> sparse.csr_array:
+    def interpolation(self, tissue: Tissue, n_pools: int) -> sparse.csr_array:
         """Spots × pools: weights that sum to one and change smoothly between the centres."""
-        pools = np.empty((tissue.n_spots, _N_INTERPOLATED), np.int32)
+        pools = np.empty((tissue.n_spots, n_pools), np.int32)
         weights = np.empty(pools.shape, np.float32)
         for spots, own in zip(members(tissue.sections.codes), members(self.samples), strict=True):
             tree = KDTree(self.centres[own])
-            distances, found = tree.query(
-                tissue.coordinates[spots], _N_INTERPOLATED + 1, workers=-1
-            )
+            distances, found = tree.query(tissue.coordinates[spots], n_pools + 1, workers=-1)
             nearness = 1 / (distances + 1e-9 * (np.ptp(tissue.coordinates[spots]) or 1))
             # Shepard's weights, which reach zero at the first centre left out.
             shares = (nearness[:, :-1] - nearness[:, -1:]) ** 2 + 1e-9 * nearness[:, :-1] ** 2
             weights[spots] = shares / shares.sum(axis=1, keepdims=True)
             pools[spots] = own[found[:, :-1].clip(max=len(own) - 1)]
-        pointers = np.arange(0, pools.size + 1, _N_INTERPOLATED)
+        pointers = np.arange(0, pools.size + 1, n_pools)
         shape = tissue.n_spots, len(self.centres)
         return sparse.csr_array((weights.ravel(), pools.ravel(), pointers), shape)

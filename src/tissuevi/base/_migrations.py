@@ -1,0 +1,78 @@
+"""Bring the content of an older model file up to date, one function for each format.
+
+They work on the file's plain data and spell out the values of their time, so that no later change
+of a default or a class can alter a saved model.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+KIND = "__kind__"
+
+_KINDS_OF_FORMAT_1 = {
+    "Recipe": "recipe",
+    "Modality": "modality",
+    "FeatureMap": "features",
+    "BatchCorrection": "batch_correction",
+    "Effects": "batch_effects",
+    "Components": "components",
+    "DomainClassifier": "domain_rule",
+    "Spots": "spots",
+    "Grid": "grid",
+    "Lattice": "lattice",
+}
+
+
+def _with_declared_kinds(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_declared_kinds, value))
+    if not isinstance(value, dict):
+        return value
+    fields = {key: _with_declared_kinds(item) for key, item in value.items()}
+    if KIND in fields:
+        fields[KIND] = _KINDS_OF_FORMAT_1.get(fields[KIND], fields[KIND])
+    return fields
+
+
+def _gaaest_to_format_2(attributes: dict[str, Any]) -> None:
+    attributes["recipe_"] |= {
+        "neighborhoods": {
+            KIND: "neighborhoods",
+            "tie_tolerance": 1e-3,
+            "gap_factor": 5.0,
+            "n_diffused": 6,
+            "diffusion_rate": 0.7,
+            "n_interpolated": 4,
+        },
+        "enough_counts": 4,
+        "enough_share": 0.1,
+        "empty_spot_doubt": 0.5,
+    }
+    for modality in attributes["modalities_"]:
+        modality["features"]["clip"] = 10.0
+        if modality["batches"] is not None:
+            modality["batches"]["matching"] = {
+                KIND: "batch_matching",
+                "max_spots": 8000,
+                "patch_size": 256,
+                "smoothing": 3,
+                "diffusion_rate": 0.7,
+                "n_places": 1000,
+                "n_mutual": 5,
+                "max_steps": 30,
+                "max_gain": 8.0,
+                "gain_prior": 3,
+            }
+
+
+def _to_format_2(content: dict[str, Any]) -> None:
+    """Format 1 named its parts after classes, and left some numbers to the code."""
+    attributes = content["attr_dict"] = _with_declared_kinds(content["attr_dict"])
+    if attributes["registry_"]["model_name"] == "GAAEST":
+        _gaaest_to_format_2(attributes)
+    else:
+        attributes["recipe_"] |= {"prior_degrees": 4.0, "n_rings": 3, "denoiser_width": 16}
+
+
+# The first takes format 1 to format 2, in place.
+MIGRATIONS: list[Callable[[dict[str, Any]], None]] = [_to_format_2]

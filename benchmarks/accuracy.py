@@ -1,8 +1,9 @@
-"""Score GAAEST's domains on the labelled sections: presets, ablations and the automatic count."""
+"""Score GAAEST's domains on `labelled/` and `tissues/`: presets, ablations and the count."""
 
 import argparse
 import os
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from itertools import combinations, product
 from multiprocessing import get_context
 from pathlib import Path
@@ -11,11 +12,23 @@ from unittest import mock
 import anndata as ad
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.metrics import adjusted_rand_score
 
 import tissuevi as tvi
 
-CHECK_GROUP = "components"
+CHECK = "components"
+SETS = ("labelled", "tissues")
+# Other values of the clustering's settings, for the choice with a group left out.
+RIVALS = {
+    "full pull": {"cluster._potts.PULL_WEIGHT": 1},
+    "weak pull": {"cluster._potts.PULL_WEIGHT": 0.25},
+    "no size prior": {"cluster._potts.SIZE_WEIGHT": 0},
+    "full size prior": {"cluster._potts.SIZE_WEIGHT": 1},
+    "no shrinkage": {"cluster._potts.SHRINKAGES": (0,)},
+    "more dimensions": {"cluster._consensus.DIMENSIONS": (12, 20, 30)},
+    "less smoothing": {"gaaest._domains.SPOTS_PER_STEP": 160},
+}
 
 
 def trained(adata, seed, change=None, plan_kwargs=None, **options):
@@ -43,15 +56,29 @@ def default_preset(adata, n_domains, seed):
     yield "default", model.find_domains(n_domains), model.predict(soft=True).max(axis=1)
     yield "automatic count", model.find_domains(), None
     yield "one mixture (gmm)", model.find_domains(n_domains, method="gmm"), None
+    yield "PCA, no network", with_components(model, n_domains), None
 
 
-def without_learning(adata, n_domains, seed):
-    # At rate zero the weights stay as drawn, and batch normalisation still sees the data.
-    model = trained(adata, seed, plan_kwargs={"lr": 0})
-    yield "untrained network", model.find_domains(n_domains), None
-    components = model._spot_data(None).features * model.modalities_[0].components.unit
-    with mock.patch.object(model, "_latent", return_value=components.float()):
-        yield "PCA, no network", model.find_domains(n_domains), None
+def with_components(model, n_domains):
+    """The same clustering of the leading input components, mixed as by uniform attention."""
+    data, module = model._spot_data(None), model.module
+    scores = (data.features.numpy() * model.modalities_[0].components.unit)[:, :32]
+    latent = torch.tensor(data.graph @ scores / data.graph.sum(axis=1)[:, None]).float()
+    with (
+        mock.patch.object(model, "_latent", return_value=latent),
+        mock.patch.dict(module._modules, count_decoder=None),
+        mock.patch.object(module.decoder, "metric", return_value=torch.eye(latent.shape[1])),
+    ):
+        return model.find_domains(n_domains)
+
+
+def rivals(adata, n_domains, seed):
+    model = trained(adata, seed)
+    for name, settings in RIVALS.items():
+        with ExitStack() as changes:
+            for setting, value in settings.items():
+                changes.enter_context(mock.patch(f"tissuevi.{setting}", value))
+            yield name, model.find_domains(n_domains), None
 
 
 def without_a_part(adata, n_domains, seed):
@@ -67,7 +94,7 @@ def paper_preset(adata, n_domains, seed):
     yield "paper, vote", with_vote(adata, labels), None
 
 
-SUITES = {f.__name__: f for f in (default_preset, without_learning, without_a_part, paper_preset)}
+SUITES = {f.__name__: f for f in (default_preset, rivals, without_a_part, paper_preset)}
 
 
 def error_ratio(truth, labels, confidence):
@@ -83,13 +110,16 @@ def run(job):
     adata = ad.read_h5ad(path)
     truth = adata.obs.pop("domain").astype("category").cat.codes.to_numpy()
     known = truth >= 0
-    data_type = "normalized" if path.parent.name == CHECK_GROUP else "counts"
-    tvi.GAAEST.setup_anndata(adata, data_type=data_type)
+    patients = pd.factorize(adata.obs.get("patient", np.zeros(adata.n_obs)))[0]
+    scored = [known & (patients == patient) for patient in np.unique(patients)]
+    data_type = "normalized" if path.parent.name == CHECK else adata.uns.get("data_type", "counts")
+    is_study = "section" in adata.obs and adata.obs["section"].nunique() > 1
+    tvi.GAAEST.setup_anndata(adata, data_type=data_type, batch_key="section" if is_study else None)
     rows = []
     for variant, labels, confidence in SUITES[suite](adata, len(set(truth[known])), seed):
         codes = labels.cat.codes.to_numpy()
         row = {"variant": variant, "section": path.stem, "seed": seed, "labels": codes}
-        row["ARI"] = adjusted_rand_score(truth[known], codes[known])
+        row["ARI"] = np.mean([adjusted_rand_score(truth[own], codes[own]) for own in scored])
         if confidence is not None:
             row["error ratio"] = error_ratio(truth[known], codes[known], confidence[known])
         rows.append(row)
@@ -102,40 +132,63 @@ def agreement(runs):
 
 
 def by_group(scores, groups):
-    """Variant × section scores as means per group, and the mean over the benchmark's groups."""
-    table = scores.T.groupby(groups.reindex(scores.columns).fillna(CHECK_GROUP)).mean().T
-    table.insert(0, "mean", table.drop(columns=CHECK_GROUP, errors="ignore").mean(axis=1))
+    """Variant × section scores as means per set and group, with each set's mean over its groups."""
+    own = groups.loc[scores.columns]
+    table = scores.T.groupby([own["set"], own["group"]]).mean().T
+    for name in table.columns.unique("set").drop(CHECK, errors="ignore"):
+        table[name, "mean"] = table[name].mean(axis=1)
     return table
+
+
+def left_out(table):
+    """Each group's score under the variant that does best on the other groups of both sets."""
+    table = table.loc[["default", *RIVALS], list(SETS)].drop(columns="mean", level=1)
+    scores = {}
+    for column in table:
+        others = table.drop(columns=column).T.groupby(level=0).mean().mean()
+        scores[column] = table.loc[others.idxmax(), column]
+    scores = pd.Series(scores)
+    for name in SETS:
+        scores[name, "mean"] = scores[name].mean()
+    return scores.to_frame("chosen with the group left out").T
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds labelled/, components/ and peer_ari.csv")
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["default_preset"])
+    parser.add_argument("data", type=Path, help="holds labelled/, tissues/ and components/")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["default_preset", "rivals"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     args = parser.parse_args()
 
-    paths = [*args.data.glob("labelled/*.h5ad"), *args.data.glob(f"{CHECK_GROUP}/*.h5ad")]
+    files = args.data / "peer_ari.csv", args.data / "tissues" / "peer_ari.csv"
+    peers = {name: pd.read_csv(file, index_col=0) for name, file in zip(SETS, files, strict=True)}
+    checks = pd.DataFrame({"group": CHECK}, [p.stem for p in args.data.glob(f"{CHECK}/*.h5ad")])
+    groups = pd.concat(t[["group"]].assign(set=s) for s, t in {**peers, CHECK: checks}.items())
+    paths = [args.data / name / f"{section}.h5ad" for section, name in groups["set"].items()]
     os.environ.update(OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        jobs = pool.map(run, product(args.suites, sorted(paths), args.seeds))
+        jobs = pool.map(run, product(args.suites, paths, args.seeds))
         results = pd.DataFrame([row for rows in jobs for row in rows])
 
-    peers = pd.read_csv(args.data / "peer_ari.csv", index_col="section")
-    groups = peers.pop("group")
     runs = results.groupby(["variant", "section"], sort=False)
     per_seed = by_group(results.pivot(index=["variant", "seed"], columns="section")["ARI"], groups)
+    scores = per_seed.groupby(level=0).mean()
+    if {"default", *RIVALS} <= set(scores.index):
+        scores = pd.concat([scores, left_out(scores)])
     tables = {
-        "ARI": per_seed.groupby("variant").mean(),
-        "Its standard deviation over seeds": per_seed.groupby("variant").std(),
+        "ARI": scores,
+        "Its standard deviation over seeds": per_seed.groupby(level=0).std(),
         "Agreement between seeds": by_group(runs["labels"].apply(agreement).unstack(), groups),
-        "The peers' stored ARI": by_group(peers.T, groups),
     }
     if "error ratio" in results:
         ratios = runs["error ratio"].mean().dropna().unstack()
         tables["Errors in the least confident fifth, over the rest"] = by_group(ratios, groups)
-    for title, table in tables.items():
-        print(f"\n{title}\n{table.astype(float).round(3).to_string()}")
+    for name in (*SETS, CHECK):
+        for title, table in tables.items():
+            print(f"\n{name}: {title}\n{table[name].astype(float).round(3).to_string()}")
+        if name in peers:
+            stored = by_group(peers[name].drop(columns="group").T, groups)[name]
+            print(f"\n{name}: the peers' stored ARI\n{stored.round(3).to_string()}")
 
 
 if __name__ == "__main__":

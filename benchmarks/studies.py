@@ -18,8 +18,8 @@ import tissuevi as tvi
 
 
 def fitted(adata, seed):
-    """With `batch_key` also for one section, so that the model can take in new ones."""
-    options = {"batch_key": "section", "seed": seed, "train_kwargs": {"enable_progress_bar": False}}
+    batch_key = "section" if adata.obs["section"].nunique() > 1 else None
+    options = {"batch_key": batch_key, "seed": seed, "train_kwargs": {"enable_progress_bar": False}}
     return tvi.tl.spatial_domains(adata, adata.obs["domain"].nunique(), **options)
 
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from anndata import AnnData
+from scipy import optimize, special
 from scipy.cluster.hierarchy import cut_tree, linkage
 from scipy.spatial.distance import squareform
 from sklearn import metrics
@@ -16,6 +17,7 @@ from tissuevi.cluster._consensus import _average_linkage
 from tissuevi.cluster._kmeans import principal_axes
 from tissuevi.cluster._leiden import leiden_labels
 from tissuevi.cluster._mixture import fit_mixture
+from tissuevi.cluster._potts import improved_pull
 from tissuevi.cluster._stability import mean_agreement
 
 
@@ -74,6 +76,19 @@ def test_linkage_on_groups_equals_linkage_on_their_spots():
     expected = cut_tree(linkage(squareform(distances, checks=False), "average"), 4)[:, 0]
     found = _average_linkage(similarity, sizes, 4)[group]
     assert metrics.adjusted_rand_score(expected, found) == 1
+
+
+def test_the_learned_pull_maximises_the_pseudo_likelihood():
+    rng = np.random.default_rng(0)
+    around, log_shares = rng.dirichlet([0.5] * 3, 400), np.log([0.5, 0.3, 0.2])
+    own = rng.multinomial(1, special.softmax(2.5 * around + log_shares, axis=1))
+    best = optimize.minimize_scalar(
+        lambda pull: -np.sum(own * special.log_softmax(pull * around + log_shares, axis=1))
+    )
+    pull = torch.ones(1)
+    for _ in range(10):
+        pull = improved_pull(pull, *(torch.tensor(x)[..., None] for x in (own, around, log_shares)))
+    assert pull.item() == pytest.approx(best.x, rel=1e-4)
 
 
 def test_mean_agreement_is_the_mean_ari():

@@ -25,7 +25,7 @@ def model(request, train_gaaest):
 
 @pytest.mark.parametrize("layout", ["hex", "square", "cells"])
 def test_planted_domains_are_recovered_and_need_the_coordinates(train_gaaest, layout):
-    adata = tvi.datasets.synthetic_tissue(1200, 200, 4, layout=layout, seed=3)
+    adata = tvi.datasets.synthetic_tissue(1200, 200, 4, layout=layout, depth=70, seed=3)
     shuffled = adata.copy()
     shuffled.obsm["spatial"] = np.random.default_rng(0).permutation(adata.obsm["spatial"])
     intact, scrambled = (
@@ -89,9 +89,9 @@ def test_history_has_each_loss_and_their_weighted_sum(model):
 def test_every_parameter_gets_a_gradient(tissue, options):
     tvi.GAAEST.setup_anndata(tissue)
     model = tvi.GAAEST(tissue, **options)
-    features, graph = model._spot_data(None).part(np.arange(400), torch.device("cpu"))
-    batch = {"features": features, "graph": graph, "permutation": torch.randperm(400)}
-    model.module({**batch, "core": None, "targets": features})["train"].backward()
+    model.train(1, enable_progress_bar=False)
+    model.module.train().zero_grad()
+    model.module(model.trainer.datamodule._batch(np.arange(400)))["train"].backward()
     for name, parameter in model.module.named_parameters():
         assert parameter.grad.abs().max() > 1e-7, name
 
@@ -216,7 +216,7 @@ def test_one_call_leaves_the_data_and_the_process_alone(call, tissue, tmp_path, 
 
 def test_results_survive_a_file_and_go_into_squidpy(tissue, tmp_path, capfd):
     tvi.tl.spatial_domains(tissue)
-    assert "60/60" in "".join(capfd.readouterr())
+    assert "48/48" in "".join(capfd.readouterr())
     tvi.pp.spatial_graph(tissue)
     tissue.write_h5ad(tmp_path / "tissue.h5ad")
     again = ad.read_h5ad(tmp_path / "tissue.h5ad")

@@ -9,8 +9,10 @@ from torch_geometric.nn import GATConv
 import tissuevi as tvi
 from tissuevi._sparse import ShiftedSparse, SparseMatrix
 from tissuevi.gaaest import _losses
-from tissuevi.gaaest._layers import ComponentDecoder, GeneDecoder, GraphAttention
+from tissuevi.gaaest._decoders import ComponentDecoder, CountDecoder, Counts, GeneDecoder
+from tissuevi.gaaest._layers import GraphAttention
 from tissuevi.gaaest._module import SoftClusters
+from tissuevi.gaaest._views import SplitViews
 
 
 @pytest.fixture(autouse=True)
@@ -177,12 +179,15 @@ def test_paper_preset_step_equals_the_plain_algorithm():
     assert_same(fast["train"], literal, list(module.parameters()))
 
 
-def test_split_views_share_no_spot(tissue):
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_split_views_share_no_spot_or_all(tissue, overlap):
     tvi.GAAEST.setup_anndata(tissue)
     model = tvi.GAAEST(tissue, smoothing=2)
     features, graph = model._spot_data(None).part(np.arange(400), torch.device("cpu"))
     features.requires_grad_()
-    views = model.module.eval().make_views(model.module.encoder, features, graph, torch.arange(400))
+    views = SplitViews(0.5, overlap)(
+        model.module.eval().encoder, features, graph, torch.arange(400)
+    )
 
     def sources(view, spot):
         (gradient,) = torch.autograd.grad(view[spot].sum(), features, retain_graph=True)
@@ -190,5 +195,25 @@ def test_split_views_share_no_spot(tissue):
 
     for spot in (45, 210, 333):
         first, second = sources(views.real, spot), sources(views.partner, spot)
-        assert not first & second
+        assert first == second if overlap else not first & second
         assert len(first | second) >= 5
+
+
+def test_count_error_is_the_multinomial_deviance_within_batches():
+    rng = torch.Generator().manual_seed(0)
+    values = torch.poisson(torch.full((40, 12), 3.0), rng)
+    batches, latent = torch.arange(40) % 2, torch.randn(40, 3, generator=rng)
+    profiles = torch.rand(2, 12, generator=rng).softmax(dim=1)
+    decoder = CountDecoder(3, 12)
+    decoder.weight.data = torch.randn(3, 12, generator=rng)
+    decoder.amplitude.fill_(0.5)
+
+    centred = latent - torch.stack([latent[batches == n].mean(dim=0) for n in (0, 1)])[batches]
+    flat = profiles[batches].log()
+    null, fitted = (
+        torch.distributions.Multinomial(logits=logits, validate_args=False).log_prob(values)
+        for logits in (flat, flat + 0.5 * centred @ decoder.weight)
+    )
+    for shift in (0, 5 * batches[:, None]):
+        error = decoder.error(latent + shift, Counts(values, batches, profiles))
+        torch.testing.assert_close(error, 2 * (null - fitted).mean() / 0.25, rtol=1e-4, atol=0)

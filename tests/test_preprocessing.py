@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 import scanpy as sc
 import squidpy as sq
 import torch
@@ -11,7 +10,7 @@ from sklearn.decomposition import PCA
 
 import tissuevi as tvi
 from tissuevi._sparse import SparseMatrix
-from tissuevi.pp._autocorrelation import MAX_SMOOTHING, measure_smoothing, morans_i
+from tissuevi.pp._autocorrelation import MAX_SMOOTHING, correlogram, measure_smoothing, morans_i
 
 
 def graph_of(coordinates, *args, samples=None):
@@ -106,11 +105,26 @@ def test_morans_i_equals_squidpy():
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("period", "noise", "expected"), [(600, 0.05, 0), (6000, 3.0, MAX_SMOOTHING)]
-)
-def test_measured_smoothing_follows_scale_and_noise(period, noise, expected):
+def test_measured_smoothing_follows_scale_and_noise_but_not_the_sections():
     points = tvi.datasets.synthetic_tissue(1600, 5).obsm["spatial"]
-    waves = np.sin(2 * np.pi * np.tile(points, 5) / period)
-    noisy = waves + np.random.default_rng(0).normal(0, noise, waves.shape)
-    assert measure_smoothing([noisy], sparse.csr_array(graph_of(points))) == expected
+    sections = np.arange(1600) // 800
+    graph = sparse.csr_array(graph_of(points, samples=sections))
+
+    def measured(period, noise, offset=0):
+        waves = np.sin(2 * np.pi * np.tile(points, 5) / period) + offset * sections[:, None]
+        noisy = waves + np.random.default_rng(0).normal(0, noise, waves.shape)
+        return measure_smoothing([noisy], graph, sections)
+
+    assert measured(600, 0.05) == measured(600, 0.05, offset=5) == 0
+    assert 0 < measured(1500, 0.05) < measured(1500, 1) < measured(6000, 1) <= MAX_SMOOTHING
+    assert measured(6000, 3) > 0.8 * MAX_SMOOTHING
+
+
+def test_correlogram_equals_the_mean_products_by_path_length():
+    rng = np.random.default_rng(0)
+    graph, values = graph_of(rng.uniform(size=(150, 2))), rng.normal(size=(150, 3))
+    graph = sparse.csr_array(np.maximum(graph, graph.T))
+    lengths, products = sparse.csgraph.shortest_path(graph, unweighted=True), values @ values.T
+    squares = np.broadcast_to(products.diagonal()[:, None], products.shape)
+    expected = [products[lengths == n].sum() / squares[lengths == n].sum() for n in (1, 2, 3)]
+    np.testing.assert_allclose(correlogram(values, graph, 3), expected, atol=1e-6)

@@ -25,6 +25,11 @@ from tissuevi.pp._tiling import Tiling
 QUIET = {"train_kwargs": {"enable_progress_bar": False}}
 
 
+def loader_of(model, batch_size):
+    data = model._spot_data(None)
+    return _data.SpotDataModule(data, model.recipe_, model.modalities_[0], batch_size)
+
+
 def test_tiles_are_compact_cover_every_spot_and_stay_in_their_section():
     rng = np.random.default_rng(0)
     points, samples = rng.uniform(size=(4000, 2)), np.arange(4000) % 2
@@ -45,7 +50,7 @@ def test_large_data_is_tiled_and_sampled_without_being_asked(monkeypatch):
     adata = tvi.datasets.synthetic_tissue(4900, 150, 4)
     model = tvi.tl.spatial_domains(adata, 4, **QUIET)
     assert ari(adata.obs["domain"], adata.obs["spatial_domain"]) > 0.85
-    assert model.trainer.global_step == 64
+    assert model.trainer.global_step == 48
     whole = model.get_latent_representation(batch_size=5000)
     np.testing.assert_allclose(adata.obsm["X_gaaest"], whole, atol=1e-4)
 
@@ -56,15 +61,13 @@ def test_training_is_longer_only_where_there_are_more_patterns(monkeypatch):
     for n_domains in (3, 20):
         adata = tvi.datasets.synthetic_tissue(4900, 300, n_domains, depth=3000)
         tvi.GAAEST.setup_anndata(adata)
-        epochs.append(
-            _data.SpotDataModule(tvi.GAAEST(adata)._spot_data(None), None, 1).epochs_for(64)
-        )
+        epochs.append(loader_of(tvi.GAAEST(adata), None).epochs_for(64))
     assert epochs[0] == 8 < epochs[1] <= 24
 
 
 def test_a_training_tile_has_the_halo_that_makes_it_exact(tissue, train_gaaest):
     model = train_gaaest(tissue, 3, n_layers=2)
-    loader = _data.SpotDataModule(model._spot_data(None), 100, n_hops=2)
+    loader = loader_of(model, 100)
     loader.trainer = model.trainer
     spots = loader.groups(1)[0]
     batch = loader._batch(spots)
@@ -151,7 +154,7 @@ class HostReads(TorchDispatchMode):
 @pytest.mark.parametrize("preset", ["default", "paper"])
 def test_a_training_step_never_waits_for_the_device(tissue, train_gaaest, train_vae, preset):
     model, vae = train_gaaest(tissue, 1, preset=preset), train_vae(tissue, 1, preset=preset)
-    loader = _data.SpotDataModule(model._spot_data(None), 100, n_hops=1)
+    loader = loader_of(model, 100)
     loader.trainer = model.trainer
     batch, counts = loader._batch(np.arange(100)), torch.tensor(tissue.X.toarray()).float()
     vae.module.requires_grad_()

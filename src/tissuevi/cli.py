@@ -58,7 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     domains.add_argument("--pool-size", type=int, help="spots to sum (default: measured)")
     domains.add_argument("--modalities", nargs="+", help="of an .h5mu file (default: all)")
     domains.add_argument(
-        "--smoothing", type=int, help="0 for thin layers, 10 for broad regions (default: measured)"
+        "--smoothing",
+        type=float,
+        help="0 for thin layers, 10 for broad regions (default: measured)",
     )
     domains.add_argument("--method", choices=["consensus", "gmm", "mclust", "leiden"])
     domains.add_argument(

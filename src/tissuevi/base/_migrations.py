@@ -7,6 +7,9 @@ of a default or a class can alter a saved model.
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+
 KIND = "__kind__"
 
 _KINDS_OF_FORMAT_1 = {
@@ -34,8 +37,20 @@ def _with_declared_kinds(value: Any) -> Any:
     return fields
 
 
-def _gaaest_to_format_2(attributes: dict[str, Any]) -> None:
-    attributes["recipe_"] |= {
+def _gaaest_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
+    recipe = attributes["recipe_"]
+    if recipe["stem"]:
+        # The inputs now pass the stem too. Weights of zero leave them out again.
+        n_inputs, name = weights["encoder.stem.0.weight"].shape[1], "encoder.layers.0.weight"
+        weights[name] = F.pad(weights[name], (0, 0, n_inputs, 0))
+    if attributes["classifier_"] is not None:
+        attributes["classifier_"]["self_weight"] = recipe["self_weight"]
+    recipe |= {
+        "gene_scaling": 1,
+        "follows_smoothing": recipe["n_components"] is not None,
+        "decodes_counts": False,
+        "max_training_spots": None,
+        "latent_whitening": 0,
         "neighborhoods": {
             KIND: "neighborhoods",
             "tie_tolerance": 1e-3,
@@ -51,6 +66,7 @@ def _gaaest_to_format_2(attributes: dict[str, Any]) -> None:
     for modality in attributes["modalities_"]:
         modality["features"]["clip"] = 10.0
         if modality["batches"] is not None:
+            modality["batches"]["sections"] = {}
             modality["batches"]["matching"] = {
                 KIND: "batch_matching",
                 "max_spots": 8000,
@@ -62,6 +78,7 @@ def _gaaest_to_format_2(attributes: dict[str, Any]) -> None:
                 "max_steps": 30,
                 "max_gain": 8.0,
                 "gain_prior": 3,
+                "trust": [[0, 1], [1, 1]],
             }
 
 
@@ -69,7 +86,7 @@ def _to_format_2(content: dict[str, Any]) -> None:
     """Format 1 named its parts after classes, and left some numbers to the code."""
     attributes = content["attr_dict"] = _with_declared_kinds(content["attr_dict"])
     if attributes["registry_"]["model_name"] == "GAAEST":
-        _gaaest_to_format_2(attributes)
+        _gaaest_to_format_2(attributes, content["model_state_dict"])
     else:
         attributes["recipe_"] |= {"prior_degrees": 4.0, "n_rings": 3, "denoiser_width": 16}
 

@@ -47,10 +47,12 @@ def logistic_regression(features: Tensor, labels: Tensor) -> tuple[Tensor, Tenso
 class DomainClassifier:
     """A linear classifier over the embedding at several smoothing scales.
 
+    The embedding is that in which a spot has `self_weight` beside each neighbour's 1.
     `names` has one entry per class. Classes with the same name form one domain.
     """
 
-    steps: list[int]
+    self_weight: float
+    steps: list[float]
     slopes: np.ndarray
     intercepts: np.ndarray
     names: list[str]
@@ -78,7 +80,9 @@ class DomainClassifier:
     def only(self, classes: np.ndarray) -> Self:
         """With just these classes, named 0, 1, … in their order."""
         names = [str(number) for number in range(len(classes))]
-        return type(self)(self.steps, self.slopes[:, classes], self.intercepts[classes], names)
+        return replace(
+            self, slopes=self.slopes[:, classes], intercepts=self.intercepts[classes], names=names
+        )
 
     def numbered_by_size(self, logits: np.ndarray) -> tuple[Self, pd.Categorical]:
         """With the classes that win any spot named 0, 1, … from the largest down, and labels."""

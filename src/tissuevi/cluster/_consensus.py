@@ -4,7 +4,7 @@ A single mixture depends on its start and often spends clusters on outliers. An 
 starts, smoothing scales and numbers of components does neither.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,47 +13,14 @@ from torch import Generator, Tensor
 
 from tissuevi._sparse import SparseMatrix
 
-from ._kmeans import group_means, kmeans, principal_axes, seed_partitions
-from ._mixture import maximize
+from ._kmeans import kmeans
+from ._potts import spatial_mixtures
 
 DIMENSIONS = (8, 12, 18)
 # A multiple of 16 keeps the softmax vectorised.
 N_STARTS = 32
-N_STEPS = 20
-RIDGE = 1e-3
-# The weights of a spot's own evidence, of its neighbours' memberships (a mean-field Potts
-# prior) and of the clusters' sizes.
-EVIDENCE_WEIGHT = 0.5
-NEIGHBOR_WEIGHT = 3.0
-SIZE_WEIGHT = 0.5
 MIN_GROUPS = 60
 SKETCH_WIDTH = 256
-
-
-def spatial_mixtures(
-    points: Tensor,
-    n_dimensions: int,
-    n_clusters: int,
-    neighbors: SparseMatrix,
-    rng: Generator,
-    n_starts: int = N_STARTS,
-) -> Tensor:
-    """Memberships, spots × clusters × starts, of mixtures that favour the neighbours' cluster."""
-    mean, axes, spread = principal_axes(points, n_dimensions)
-    scores = (points - mean) @ axes
-    starts = seed_partitions(scores, n_clusters, n_starts, rng)
-    memberships = F.one_hot(starts.T, n_clusters).to(points).mT.contiguous()
-    whitened = scores / spread
-    design = F.pad(whitened, (0, 1), value=1.0)
-    for _ in range(N_STEPS):
-        fit = maximize(whitened, memberships, RIDGE)
-        intercepts = EVIDENCE_WEIGHT * fit.intercepts + SIZE_WEIGHT * fit.shares.log()
-        weights = torch.cat([EVIDENCE_WEIGHT * fit.slopes, intercepts[:, None]], dim=1)
-        logits = neighbors @ memberships.flatten(1)
-        logits.addmm_(design, weights.permute(1, 2, 0).flatten(1), beta=NEIGHBOR_WEIGHT)
-        # The floor keeps out denormal numbers, which slow the next products severalfold.
-        memberships = logits.view_as(memberships).softmax(dim=1).clamp_(min=1e-12)
-    return memberships
 
 
 def _average_linkage(similarity: np.ndarray, sizes: np.ndarray, n_clusters: int) -> np.ndarray:
@@ -70,27 +37,46 @@ def _average_linkage(similarity: np.ndarray, sizes: np.ndarray, n_clusters: int)
     return np.unique(owner, return_inverse=True)[1]
 
 
-def consensus_labels(
+def ensemble_votes(
     views: Sequence[Tensor], n_clusters: int, neighbors: SparseMatrix, rng: Generator
 ) -> Tensor:
-    """Merge the spots that mixtures on all `views` of the embedding tend to put together."""
-    votes = torch.cat(
-        [
-            spatial_mixtures(view, n_dimensions, n_clusters, neighbors, rng).flatten(1)
-            for view in views
-            for n_dimensions in DIMENSIONS
-        ],
-        dim=1,
-    )
-    # Linkage on groups of like-voted spots stands in for linkage on all pairs of spots.
-    # A random projection keeps the distances between the votes, and is far quicker to group.
-    sketch = votes @ torch.randn(votes.shape[1], SKETCH_WIDTH, generator=rng).to(votes)
-    groups = kmeans(sketch, min(max(MIN_GROUPS, 3 * n_clusters), len(votes)), 4, rng)
-    centres, sizes = group_means(votes, groups)
-    similarity = (centres @ centres.T).cpu().double().numpy()
-    merged = _average_linkage(similarity, sizes.cpu().numpy(), n_clusters)
-    labels = torch.tensor(merged).to(groups)[groups]
-    # Spots leave their group for the domain that they most often share a cluster with. That
-    # undoes most of the luck in the grouping.
-    moved = (votes @ group_means(votes, labels)[0].T).argmax(dim=1)
-    return moved if len(moved.unique()) == len(labels.unique()) else labels
+    """The memberships of mixtures on all `views` of the embedding, side by side."""
+    mixtures = [
+        spatial_mixtures(view, n_dimensions, n_clusters, neighbors, rng, N_STARTS).flatten(1)
+        for view in views
+        for n_dimensions in DIMENSIONS
+    ]
+    return torch.cat(mixtures, dim=1)
+
+
+class Consensus:
+    """Merges the spots that the mixtures tend to put together, into at most `n_clusters` domains.
+
+    Smoothing makes bands along borders and halos around odd cells, on which mixtures spend
+    clusters. To `diffuse` the votes as well makes what is thinner than the smoothing merge first.
+    """
+
+    def __init__(
+        self, votes: Tensor, n_clusters: int, diffuse: Callable[[Tensor], Tensor], rng: Generator
+    ) -> None:
+        self._votes, self._diffuse = votes, diffuse
+        # A random projection keeps the distances between the votes, and is far quicker to group.
+        sketch = diffuse(votes @ torch.randn(votes.shape[1], SKETCH_WIDTH, generator=rng).to(votes))
+        # Linkage on groups of like-voted spots stands in for linkage on all pairs of spots.
+        self._groups = kmeans(sketch, min(max(MIN_GROUPS, 3 * n_clusters), len(votes)), 4, rng)
+        centres = self._mean_votes(self._groups)
+        self._similarity = (centres @ centres.T).cpu().double().numpy()
+
+    def _mean_votes(self, labels: Tensor) -> Tensor:
+        weights = self._diffuse(F.one_hot(labels).to(self._votes))
+        return weights.T @ self._votes / weights.sum(dim=0)[:, None]
+
+    def cut(self, n_clusters: int) -> Tensor:
+        """Each spot's domain."""
+        sizes = self._groups.bincount().cpu().numpy()
+        merged = _average_linkage(self._similarity.copy(), sizes, n_clusters)
+        labels = torch.tensor(merged).to(self._groups)[self._groups]
+        # Spots leave their group for the domain that they most often share a cluster with. That
+        # undoes most of the luck in the grouping.
+        moved = self._diffuse(self._votes @ self._mean_votes(labels).T).argmax(dim=1)
+        return moved if len(moved.unique()) == len(labels.unique()) else labels

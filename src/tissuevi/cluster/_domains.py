@@ -1,7 +1,8 @@
 """From an embedding to a domain classifier, by any of the clustering methods."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -14,18 +15,25 @@ from tissuevi._sparse import SparseMatrix
 from tissuevi.pp._graph import Smoothing, among, neighbor_mean
 
 from ._classifier import DomainClassifier, logistic_regression
-from ._consensus import consensus_labels
-from ._kmeans import principal_axes
+from ._consensus import DIMENSIONS, Consensus, ensemble_votes
+from ._distinct import distinct_groups, explained, split_by_groups
+from ._kmeans import kmeans, principal_axes
 from ._leiden import import_igraph, leiden_labels
 from ._mclust import import_r, mclust_responsibilities
 from ._mixture import discriminant, fit_mixture, ward_start
-from ._stability import choose_count, stability_curve
+from ._potts import spatial_mixtures
+from ._stability import choose_count, mean_agreement
 
 Method = Literal["consensus", "gmm", "mclust", "leiden"]
 
 MAX_DOMAINS = 100
+# The mixtures see the embedding after these shares of the smoothing.
+SCALES = (0.25, 1, 2)
+WIDER_STEPS = (1, 3)
 CANDIDATE_COUNTS = range(2, 16)
-MIN_DOMAIN_SHARE = 0.1  # of the mean size, when the count is automatic
+N_PROBE_STARTS = 16
+# The search for distinct structures takes at least this many pieces, and seeds that favour them.
+MIN_PIECES, N_SEED_TRIALS = 24, 8
 # The paper's number, for the methods that see no coordinates.
 N_COMPONENTS = 20
 
@@ -47,35 +55,32 @@ def check_request(n_domains: int | None, method: str, n_spots: int) -> None:
 
 @dataclass
 class DomainSearch:
-    """An embedding to be clustered.
+    """An embedding to be clustered, under the distances that it has when multiplied by `axes`.
 
-    Clusters are fitted on the spots in `sample`, their stability is measured on those in `probes`,
-    and `n_steps` is the number of `smoothing` steps around which the consensus looks.
+    Clusters are fitted on the spots in `sample`, and their stability is measured on those in
+    `probes`. `scale` gives the number of `smoothing` steps that suits a number of domains.
+    `own_values` describe each spot of the sample, with nothing of its neighbours in them.
     """
 
     embedding: Tensor
+    self_weight: float
+    axes: Tensor
     smoothing: Smoothing
     sample: np.ndarray
+    own_values: Tensor
     probes: np.ndarray
-    n_steps: int
+    scale: Callable[[int], float]
     seed: int
 
     def _rng(self) -> Generator:
         return Generator().manual_seed(self.seed)
 
-    @cached_property
-    def _scales(self) -> list[int]:
-        return [round(factor * self.n_steps) for factor in (0.5, 1, 2)]
-
-    @cached_property
-    def _diffused(self) -> dict[int, tuple[Tensor, Tensor]]:
-        """The sample and the probes, after each number of steps that is used."""
-        # The wider scales let a linear rule mimic the pull of the neighbours' labels.
-        steps = sorted({*self._scales, self.n_steps + 1, 3 * self.n_steps + 3})
-        embedding, views = self.embedding, {}
-        for n_steps, n_more in zip(steps, np.diff(steps, prepend=0), strict=True):
-            embedding = self.smoothing(embedding, int(n_more))
-            views[n_steps] = embedding[self.sample], embedding[self.probes]
+    def _diffused(self, steps: Sequence[float], spots: np.ndarray) -> list[Tensor]:
+        """The `spots` after each of the ascending numbers of `steps`."""
+        embedding, views = self.embedding, []
+        for n_more in np.diff(steps, prepend=0):
+            embedding = self.smoothing(embedding, n_more)
+            views.append(embedding[spots] @ self.axes)
         return views
 
     def _neighbors(self, spots: np.ndarray) -> SparseMatrix:
@@ -86,33 +91,78 @@ class DomainSearch:
         self, method: Method, at_least: int
     ) -> tuple[DomainClassifier, pd.DataFrame]:
         """Choose the number of domains too. The table has each count's stability."""
-        counts = [count for count in CANDIDATE_COUNTS if count <= len(self.sample) // 2]
-        views = [self._diffused[n_steps][1] for n_steps in self._scales]
-        curve = stability_curve(views, counts, self._neighbors(self.probes), self._rng())
-        fitted = self.fit(choose_count(curve.loc[min(at_least, counts[-1]) :]), method)
-        fitted, labels = fitted.numbered_by_size(fitted.logits(self.embedding, self.smoothing))
-        # A cluster of outliers is stable too, but it is no domain. Its spots join the others; a new
-        # fit with fewer clusters might keep it and merge two real ones.
-        sizes = labels.value_counts()
-        count = max(int((sizes >= MIN_DOMAIN_SHARE * sizes.mean()).sum()), 2)
-        fitted = fitted.only(np.arange(len(sizes))[:count])
-        return fitted, curve.to_frame().assign(chosen=curve.index == count)
+        at_most, rng = min(MAX_DOMAINS, len(self.probes) // 2), self._rng()
+        at_least = int(np.clip(at_least, 2, at_most))
+        steps = [share * self.scale(at_least) for share in SCALES]
+        probes, neighbors = self._diffused(steps, self.probes), self._neighbors(self.probes)
+
+        def stability(count: int) -> float:
+            runs = [
+                spatial_mixtures(view, n_dimensions, count, neighbors, rng, N_PROBE_STARTS)
+                for view, n_dimensions in zip(probes, DIMENSIONS, strict=True)
+            ]
+            return mean_agreement(torch.cat(runs, dim=2).max(dim=1).indices, count)
+
+        counts = sorted({at_least, *(count for count in CANDIDATE_COUNTS if count <= at_most)})
+        curve = pd.Series(map(stability, counts), pd.Index(counts, name="n_domains"))
+        count = choose_count(curve.loc[at_least:])
+
+        fitted = self._fit_consensus(count, may_add=True)
+        count = len(fitted.names)
+        if count not in curve:
+            curve[count] = stability(count)
+        table = curve.sort_index().to_frame("stability")
+        fitted = fitted if method == "consensus" else self.fit(count, method)
+        return fitted, table.assign(chosen=table.index == count)
+
+    def _fit_consensus(self, n_domains: int, *, may_add: bool) -> DomainClassifier:
+        """Distinct structures get domains of their own: further ones if `may_add`.
+
+        Otherwise the least different domains merge to make room, if that fits the spots better.
+        """
+        n_steps, neighbors = self.scale(n_domains), self._neighbors(self.sample)
+        steps = [0, *(share * n_steps for share in SCALES)]
+        # The wider scales let a linear rule mimic the pull of the neighbours' labels.
+        steps += [steps[-1] + n_more for n_more in WIDER_STEPS]
+        views = self._diffused(steps, self.sample)
+
+        n_pieces = min(max(2 * n_domains, MIN_PIECES), len(self.sample) // 2)
+        pieces = kmeans(views[1], n_pieces, 10, self._rng(), N_SEED_TRIALS)
+        own_values = self.own_values.to(views[0])
+        groups = distinct_groups(own_values, pieces, neighbors)
+
+        votes = ensemble_votes(views[1 : 1 + len(SCALES)], n_domains, neighbors, self._rng())
+        diffuse = partial(self.smoothing.among(self.sample), n_steps=n_steps)
+        consensus = Consensus(votes, n_domains, diffuse, self._rng())
+        labels = consensus.cut(n_domains)
+        split = split_by_groups(labels, groups)
+        n_added = int(split.max() - labels.max())
+        # Where every domain is distinct, the groups know their borders better than any smoothing.
+        options = [split if may_add else labels, groups]
+        if not may_add and 0 < n_added < n_domains:
+            options.append(split_by_groups(consensus.cut(n_domains - n_added), groups))
+        options = [each for each in options if each.max() == options[0].max()]
+        labels = max(options, key=partial(explained, own_values))
+        return self._rule(steps, *logistic_regression(torch.cat(views, dim=1), labels))
+
+    def _rule(self, steps: list[float], slopes: Tensor, intercepts: Tensor) -> DomainClassifier:
+        """Over the embedding itself, from `slopes` over the views of it after these `steps`."""
+        slopes = self.axes.to(slopes) @ slopes.view(len(steps), self.axes.shape[1], -1)
+        weights, biases = (x.cpu().double().numpy() for x in (slopes.flatten(0, 1), intercepts))
+        names = list(map(str, range(len(intercepts))))
+        return DomainClassifier(self.self_weight, steps, weights, biases, names)
 
     def fit(self, n_domains: int, method: Method) -> DomainClassifier:
         """Cluster the spots, and return the classifier that reproduces the clusters."""
         if method == "consensus":
-            views = [self._diffused[n_steps][0] for n_steps in self._scales]
-            labels = consensus_labels(views, n_domains, self._neighbors(self.sample), self._rng())
-            steps = list(self._diffused)
-            features = torch.cat([self._diffused[n_steps][0] for n_steps in steps], dim=1)
-            rule = logistic_regression(features, labels)
-        else:
-            steps, rule = [0], self._fit_without_coordinates(n_domains, method)
-        slopes, intercepts = (part.cpu().double().numpy() for part in rule)
-        return DomainClassifier(steps, slopes, intercepts, list(map(str, range(len(intercepts)))))
+            return self._fit_consensus(n_domains, may_add=False)
+        steps = [self.scale(n_domains)]
+        (points,) = self._diffused(steps, self.sample)
+        return self._rule(steps, *self._fit_without_coordinates(points.double(), n_domains, method))
 
-    def _fit_without_coordinates(self, n_domains: int, method: Method) -> tuple[Tensor, Tensor]:
-        points = self.embedding[self.sample].double()
+    def _fit_without_coordinates(
+        self, points: Tensor, n_domains: int, method: Method
+    ) -> tuple[Tensor, Tensor]:
         # With too few spots for the dimensions, the shared covariance would be singular.
         n_components = min(N_COMPONENTS, max((len(points) - n_domains) // 2, 1))
         mean, axes, spread = principal_axes(points, n_components)

@@ -13,19 +13,26 @@ def principal_axes(points: Tensor, n_axes: int) -> tuple[Tensor, Tensor, Tensor]
     return mean, axes.flip(1)[:, :n_kept].to(points), variances.flip(0)[:n_kept].sqrt().to(points)
 
 
-def seed_partitions(points: Tensor, n_clusters: int, n_starts: int, rng: Generator) -> Tensor:
-    """Starts × spots: for each start, the nearest of `n_clusters` k-means++ seeds."""
-    norms = points.square().sum(dim=1)
+def seed_partitions(
+    points: Tensor, n_clusters: int, n_starts: int, rng: Generator, n_trials: int = 1
+) -> Tensor:
+    """Starts × spots: for each start, the nearest of `n_clusters` k-means++ seeds.
+
+    Each seed is the best of `n_trials` draws, which finds small and distant groups more often.
+    """
+    norms, starts = points.square().sum(dim=1), torch.arange(n_starts, device=points.device)
     nearest = points.new_full((n_starts, len(points)), torch.inf)
     labels = torch.zeros_like(nearest, dtype=torch.long)
     odds = torch.ones_like(nearest)
     for cluster in range(n_clusters):
-        cumulative = odds.cumsum(dim=1)
-        draws = torch.rand(n_starts, 1, generator=rng).to(points) * cumulative[:, -1:]
-        seeds = torch.searchsorted(cumulative, draws)[:, 0].clamp(max=len(points) - 1)
+        cumulative, n_draws = odds.cumsum(dim=1), n_trials if cluster else 1
+        draws = torch.rand(n_starts, n_draws, generator=rng).to(points) * cumulative[:, -1:]
+        seeds = torch.searchsorted(cumulative, draws).flatten().clamp(max=len(points) - 1)
         distances = torch.addmm(norms + norms[seeds, None], points[seeds], points.T, alpha=-2)
-        labels.masked_fill_(distances < nearest, cluster)
-        odds = nearest = torch.minimum(nearest, distances.clamp_(min=0))
+        left = torch.minimum(distances.clamp_(min=0).view(n_starts, n_draws, -1), nearest[:, None])
+        odds = left[starts, left.sum(dim=2).argmin(dim=1)]
+        labels.masked_fill_(odds < nearest, cluster)
+        nearest = odds
     return labels
 
 
@@ -36,9 +43,11 @@ def group_means(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return sums / sizes[:, None], sizes
 
 
-def kmeans(points: Tensor, n_clusters: int, n_steps: int, rng: Generator) -> Tensor:
+def kmeans(
+    points: Tensor, n_clusters: int, n_steps: int, rng: Generator, n_trials: int = 1
+) -> Tensor:
     """Labels from 0 without gaps; fewer than `n_clusters` if some cluster empties."""
-    labels = seed_partitions(points, n_clusters, 1, rng)[0]
+    labels = seed_partitions(points, n_clusters, 1, rng, n_trials)[0]
     for _ in range(n_steps):
         centres, _ = group_means(points, labels)
         labels = torch.addmm(-centres.square().sum(dim=1) / 2, points, centres.T).argmax(dim=1)

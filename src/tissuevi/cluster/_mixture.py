@@ -5,7 +5,6 @@ scatter of the means, which spares a pass over the points.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,32 +19,13 @@ MAX_TREE_SPOTS = 2000
 _MAX_STEPS = 2000
 
 
-class Mixtures(NamedTuple):
-    """Several mixtures at once. A point's log density is linear, up to a term that all share."""
-
-    slopes: Tensor  # mixtures × dimensions × clusters
-    intercepts: Tensor  # mixtures × clusters
-    shares: Tensor  # mixtures × clusters
-    covariance: Tensor  # mixtures × dimensions × dimensions
-
-
-def maximize(points: Tensor, memberships: Tensor, ridge: float) -> Mixtures:
-    """The M step, for `memberships` of shape spots × clusters × mixtures."""
-    n_spots, n_clusters, n_mixtures = memberships.shape
-    sizes = memberships.sum(dim=0).T.clamp(min=1e-6)
-    sums = (points.T @ memberships.reshape(n_spots, -1)).view(-1, n_clusters, n_mixtures)
-    means, shares = sums.permute(2, 0, 1) / sizes[:, None], sizes / n_spots
-    total = (1 + ridge) * torch.eye(points.shape[1], dtype=points.dtype, device=points.device)
-    covariance = total - (means * shares[:, None]) @ means.mT
-    slopes = torch.linalg.solve_ex(covariance, means).result  # `solve` waits for a GPU.
-    return Mixtures(slopes, -(slopes * means).sum(dim=1) / 2, shares, covariance)
-
-
 def discriminant(points: Tensor, memberships: Tensor) -> tuple[Tensor, Tensor, float]:
-    """The slopes and intercepts of one mixture's log posterior, and its log-likelihood."""
-    fit = maximize(points, memberships[:, :, None], ridge=1e-10)
-    slopes, intercepts = fit.slopes[0], fit.intercepts[0] + fit.shares[0].log()
-    covariance = fit.covariance[0]
+    """The M step: the slopes and intercepts of the log posterior, and the log-likelihood."""
+    sizes = memberships.sum(dim=0).clamp(min=1e-6)
+    means, shares = points.T @ memberships / sizes, sizes / len(points)
+    covariance = (1 + 1e-10) * torch.eye(len(means)).to(points) - (means * shares) @ means.T
+    slopes = torch.linalg.solve(covariance, means)
+    intercepts = shares.log() - (slopes * means).sum(dim=0) / 2
     shared = points.shape[1] * math.log(2 * math.pi) + covariance.logdet()
     shared += covariance.inverse().trace()
     linear = torch.addmm(intercepts, points, slopes).logsumexp(dim=1)

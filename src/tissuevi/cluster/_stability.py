@@ -1,18 +1,15 @@
 """Choose the number of domains by how well independent mixtures agree."""
 
-from collections.abc import Iterable
-
+import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from torch import Generator, Tensor
+from torch import Tensor
 
-from tissuevi._sparse import SparseMatrix
-
-from ._consensus import DIMENSIONS, spatial_mixtures
-
-N_STARTS = 16
-PRICE_PER_DOMAIN = 0.03
+# The agreement that it takes to justify e times as many domains.
+PRICE = 0.2
+# There are so few ways to cut tissue in two or three that mixtures often agree by luck.
+FEW, AGREEMENT_OF_FEW = 3, 0.8
 
 
 def mean_agreement(labels: Tensor, n_clusters: int) -> float:
@@ -27,20 +24,7 @@ def mean_agreement(labels: Tensor, n_clusters: int) -> float:
     return float(index[~torch.eye(n_runs, dtype=torch.bool, device=index.device)].mean())
 
 
-def stability_curve(
-    views: list[Tensor], counts: Iterable[int], neighbors: SparseMatrix, rng: Generator
-) -> pd.Series:
-    """For each count, the agreement among mixtures that differ in start, view and dimension."""
-    curve = {}
-    for count in counts:
-        runs = [
-            spatial_mixtures(view, n_dimensions, count, neighbors, rng, N_STARTS).max(dim=1).indices
-            for view, n_dimensions in zip(views, DIMENSIONS, strict=True)
-        ]
-        curve[count] = mean_agreement(torch.cat(runs, dim=1), count)
-    return pd.Series(curve, name="stability").rename_axis("n_domains")
-
-
 def choose_count(stability: pd.Series) -> int:
     """The count at which the curve levels off: past it, a further domain does not pay its price."""
-    return int((stability - PRICE_PER_DOMAIN * stability.index).idxmax())
+    is_luck = (stability.index <= FEW) & (stability < AGREEMENT_OF_FEW)
+    return int((stability - is_luck - PRICE * np.log(stability.index)).idxmax())

@@ -1,4 +1,4 @@
-"""The encoder and the decoders."""
+"""The encoder."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -77,6 +77,14 @@ class Encoder(nn.Module):
         )
         self.activations = nn.ModuleList(_activation(width) for width in widths[1:-1])
 
+    @torch.no_grad()
+    def start_from(self, axes: Tensor) -> None:
+        """Let each head of the first layer begin as the projection of the inputs on `axes`."""
+        layer = self.layers[0]
+        layer.weight *= 0.1
+        for head in layer.weight.chunk(len(layer.scorers), dim=1):
+            head[: len(axes), : axes.shape[1]] = axes[:, : head.shape[1]]
+
     def project(self, features: Features) -> Tensor:
         """All that happens to a spot before it meets its neighbours; permuting commutes with it."""
         return self.stem(features) @ self.layers[0].weight
@@ -99,47 +107,21 @@ class Encoder(nn.Module):
         return torch.stack(self.layers[layer].attention(projected, graph, graph.values)).mean(dim=0)
 
 
-def dense_layer(n_in: int, n_out: int) -> nn.Module:
+def dense_layer(n_in: int, n_out: int) -> nn.Sequential:
     """A linear map with batch normalisation and ELU."""
     return nn.Sequential(nn.Linear(n_in, n_out, bias=False), _activation(n_out))
 
 
-class GeneDecoder(nn.Module):
-    """The paper's two dense layers, from Z to the scaled genes H."""
+class Stem(nn.Sequential):
+    """Each spot's inputs, followed by a dense layer on them.
 
-    def __init__(self, n_latent: int, n_hidden: int, n_genes: int) -> None:
-        super().__init__()
-        self.hidden = dense_layer(n_latent, n_hidden)
-        self.output = nn.Linear(n_hidden, n_genes)
+    The inputs carry whatever training did not meet. The layer lets a neighbourhood be described by
+    its kinds of cells, which no mean of the inputs does.
+    """
 
-    def forward(self, latent: Tensor) -> Tensor:
-        """H."""
-        return self.output(self.hidden(latent))
+    def __init__(self, n_in: int, n_hidden: int) -> None:
+        super().__init__(*dense_layer(n_in, n_hidden))
 
-    def error(self, latent: Tensor, genes: ShiftedSparse) -> Tensor:
-        """Eq. 4, the mean squared error, expanded so that H is never formed."""
-        hidden, weight, bias = self.hidden(latent), self.output.weight, self.output.bias
-        n_spots, n_genes = genes.shape
-        cross = (hidden * (genes @ weight)).sum() + genes.column_sums @ bias
-        square = ((hidden.T @ hidden) * (weight.T @ weight)).sum()
-        square = square + (2 * weight @ hidden.sum(dim=0) + n_spots * bias) @ bias
-        return (genes.sum_of_squares - 2 * cross + square) / (n_spots * n_genes)
-
-    def clustering_space(self, latent: Tensor) -> Tensor:
-        """H, which the paper clusters, as `n_hidden` columns with the same distances."""
-        weight = self.output.weight.double()
-        values, vectors = torch.linalg.eigh(weight.T @ weight)
-        root = (vectors * values.clamp(min=0).sqrt()) @ vectors.T
-        return self.hidden(latent) @ root.to(latent)
-
-
-class ComponentDecoder(nn.Linear):
-    """A linear map from Z back to the principal components."""
-
-    def error(self, latent: Tensor, components: Tensor) -> Tensor:
-        """Grows with a spot's distance rather than its square, so that outliers do not steer."""
-        return 2 * ((self(latent) - components).square().mean(dim=1) + 0.1).sqrt().mean()
-
-    def clustering_space(self, latent: Tensor) -> Tensor:
-        """Z itself."""
-        return latent
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Spots × (inputs + hidden units)."""
+        return torch.cat([inputs, super().forward(inputs)], dim=1)

@@ -49,7 +49,8 @@ class GAAEST(DomainModel):
         By default `scvi.settings.seed`, or 0 if that is unset.
     smoothing
         The size of the structures sought, in diffusion steps: 0 keeps layers one spot thick, 10
-        or more gives broad regions. The default preset measures it in the data (0 to 7).
+        or more gives broad regions. The default preset measures it in the data (0 to 12).
+        `find_domains` can change it without a new training.
     pool_size
         Sum about this many neighbouring spots before anything else, and interpolate the results
         back to them. The default preset does so for large, very shallow data; 1 turns it off.
@@ -59,11 +60,11 @@ class GAAEST(DomainModel):
     n_neighbors
         Neighbours per spot (6, 3), unless a graph was registered.
     n_hidden, n_latent, n_layers, n_heads
-        Hidden width (128, 256), width of Z (32, 64), attention layers (1, 2) and heads (1, 1).
+        Hidden width (64, 256), width of Z (32, 64), attention layers (1, 2) and heads (1, 1).
     temperature
         τ of the local loss (0.3, 0.5).
     reconstruction_weight, local_weight, global_weight, context_weight
-        The weights of the losses (1, 1, 0.02, 0.02 and 10, 1, 1, 1).
+        The weights of the losses (1, 0.6, 0.02, 0.02 and 10, 1, 1, 1).
 
     Examples
     --------
@@ -84,7 +85,6 @@ class GAAEST(DomainModel):
         "components": Components,
         "domain_rule": DomainClassifier,
     }
-    module: GAAESTModule
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class GAAEST(DomainModel):
         preset: Literal["default", "paper"] = "default",
         seed: int | None = None,
         *,
-        smoothing: int | None = None,
+        smoothing: float | None = None,
         pool_size: int | None = None,
         n_top_genes: int | None = None,
         n_neighbors: int | None = None,
@@ -182,7 +182,9 @@ class GAAEST(DomainModel):
         cls._register(mdata, cls._get_setup_method_args(**locals()))
 
     def _build_module(self) -> GAAESTModule:
-        return GAAESTModule(sum(each.n_inputs for each in self.modalities_), self.recipe_)
+        recipe, n_genes = self.recipe_, len(self.modalities_[0].features.selected)
+        n_inputs = sum(each.n_inputs for each in self.modalities_)
+        return GAAESTModule(n_inputs, n_genes if recipe.decodes_counts else None, recipe)
 
     def _check_compatible(self, tissue: Tissue) -> None:
         for modality, expression in zip(self.modalities_, tissue.modalities, strict=True):
@@ -216,7 +218,7 @@ class GAAEST(DomainModel):
         Parameters
         ----------
         max_epochs
-            An epoch is one pass over the spots, but at most 8 steps. By default as many as make 60
+            An epoch is one pass over the spots, but at most 8 steps. By default as many as make 48
             steps on one section (600 in the paper preset), and up to three times that on large
             data with many patterns or several batches.
         batch_size
@@ -229,8 +231,11 @@ class GAAEST(DomainModel):
             Passed to `scvi.train.Trainer`, such as `enable_progress_bar=False`.
         """
         plan = GAAESTTrainingPlan(self.module, **(plan_kwargs or {}))
-        data = SpotDataModule(self._spot_data(None), batch_size, self.recipe_.n_layers)
+        data = SpotDataModule(self._spot_data(None), self.recipe_, self.modalities_[0], batch_size)
         max_epochs = data.epochs_for(self.recipe_.n_steps) if max_epochs is None else max_epochs
+        if not self.is_trained_ and isinstance(inputs := data.data.features, torch.Tensor):
+            counts = data.counts and data.counts.to(self.device)
+            self.module.start_from(inputs[data.counted].to(self.device), counts)
         hardware = {"accelerator": accelerator, "devices": devices}
         domains = self.classifier_, self.stability_
         self.classifier_ = self.stability_ = self.module.clusters.centroids = None
@@ -247,12 +252,15 @@ class GAAEST(DomainModel):
         """The embedding of the places. It is kept until the weights or the data change."""
         self._require_trained()
         weights = (tensor.cpu().numpy() for tensor in self.module.state_dict().values())
-        if (key := (checksum(*weights), self.device, batch_size)) not in data.embeddings:
+        if (
+            key := (checksum(*weights), self.device, batch_size, data.self_weight)
+        ) not in data.embeddings:
             latent = torch.empty(len(data), self.recipe_.n_latent, device=self.device)
             for tile, reached in data.tiles_with_halo(batch_size, self.recipe_.n_layers):
                 embedded = self.module.inference(*data.part(reached, self.device))
                 latent[tile] = embedded[np.searchsorted(reached, tile)]
-            data.embeddings = {key: latent}
+            data.embeddings.clear()
+            data.embeddings[key] = latent
         return data.embeddings[key]
 
     @torch.no_grad()

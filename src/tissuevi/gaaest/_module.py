@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from typing import Any, TypedDict
 
+import numpy as np
 import torch
+from scipy import sparse
 from scvi.module.base import BaseModuleClass
 from torch import Tensor, nn
 
 from tissuevi._sparse import SparseMatrix
-from tissuevi.cluster._kmeans import group_means, kmeans
+from tissuevi.cluster._kmeans import group_means, kmeans, principal_axes
 
-from ._layers import ComponentDecoder, Encoder, Features, GeneDecoder, dense_layer
+from ._decoders import ComponentDecoder, CountDecoder, Counts, GeneDecoder
+from ._layers import Encoder, Features, Stem
 from ._losses import context_loss, global_loss, local_loss, soft_assignment, soft_centroids
 from ._presets import Recipe
 from ._views import SplitViews, Views, permuted_views
@@ -20,7 +23,8 @@ class Batch(TypedDict):
     """A tissue, or tiles of it with their halo.
 
     `graph` has self-loops; row `i` lists what spot `i` hears. The losses count the spots in `core`,
-    or all if that is `None`, and `targets` are the features of those.
+    or all if that is `None`, and `targets` are the features of those. `counts` are those of the
+    `counted` among them, for a count decoder.
     """
 
     features: Features
@@ -28,6 +32,8 @@ class Batch(TypedDict):
     permutation: Tensor
     core: Tensor | None
     targets: Features
+    counted: Tensor
+    counts: Counts | None
 
 
 class SoftClusters(nn.Module):
@@ -50,31 +56,28 @@ class SoftClusters(nn.Module):
 
 
 class GAAESTModule(BaseModuleClass):
-    """A graph attention autoencoder with three levels of contrast, built from a `Recipe`."""
+    """A graph attention autoencoder with three levels of contrast, built from a `Recipe`.
 
-    def __init__(self, n_input: int, recipe: Recipe) -> None:
+    `n_counted` is the number of genes whose counts are decoded, if the recipe decodes any.
+    """
+
+    def __init__(self, n_input: int, n_counted: int | None, recipe: Recipe) -> None:
         super().__init__()
         self.recipe = recipe
         n_hidden, n_latent = recipe.n_hidden, recipe.n_latent
         widths = [*[n_hidden] * (recipe.n_layers - 1), n_latent]
-        # A layer before any mixing lets a neighbourhood be described by its kinds of cells.
-        stem = dense_layer(n_input, n_hidden) if recipe.stem else nn.Identity()
-        self.encoder = Encoder(
-            stem, [n_hidden if recipe.stem else n_input, *widths], recipe.n_heads
-        )
+        stem = Stem(n_input, n_hidden) if recipe.stem else nn.Identity()
+        self.encoder = Encoder(stem, [n_input + recipe.stem * n_hidden, *widths], recipe.n_heads)
         self.decoder: Any = (
             GeneDecoder(n_latent, n_hidden, n_input)
             if recipe.n_components is None
             else ComponentDecoder(n_latent, n_input)
         )
-        if recipe.n_components is not None and not recipe.stem:
-            # A linear path starts best from the leading components themselves.
-            for name in ("encoder.layers.0.weight", "decoder.weight"):
-                nn.init.eye_(self.get_parameter(name))
+        self.count_decoder = CountDecoder(n_latent, n_counted) if n_counted else None
 
         self.make_views: Callable[..., Views] = permuted_views
         if recipe.views == "split":
-            self.make_views = SplitViews(recipe.input_noise, sees_itself=recipe.self_weight > 1)
+            self.make_views = SplitViews(recipe.input_noise, 1 / (1 + (recipe.smoothing or 0)))
         self.head: nn.Module = nn.Identity()
         if recipe.projection_head:
             layers = nn.Linear(n_latent, n_latent), nn.ELU(), nn.Linear(n_latent, n_latent)
@@ -84,6 +87,16 @@ class GAAESTModule(BaseModuleClass):
             nn.Parameter(nn.init.xavier_uniform_(torch.empty(n_latent, n_latent))) for _ in range(2)
         )
 
+    @torch.no_grad()
+    def start_from(self, components: Tensor, counts: Counts | None) -> None:
+        """Begin as the best linear model of some spots, so that seeds differ little."""
+        self.encoder.start_from(principal_axes(components, components.shape[1])[1])
+        alone = SparseMatrix.from_scipy(sparse.eye_array(len(components), dtype=np.float32))
+        latent = self.inference(components, alone.to(components.device))
+        self.decoder.start_from(latent - latent.mean(dim=0), components)
+        if self.count_decoder is not None and counts is not None:
+            self.count_decoder.start_from(latent, counts)
+
     def inference(self, features: Features, graph: SparseMatrix) -> Tensor:
         """Z."""
         return self.encoder(self.encoder.project(features), graph, graph.values)
@@ -91,6 +104,29 @@ class GAAESTModule(BaseModuleClass):
     def generative(self, latent: Tensor) -> Tensor:
         """The input features, as reconstructed from Z."""
         return self.decoder(latent)
+
+    @torch.no_grad()
+    def clustering_axes(self, points: Tensor) -> Tensor:
+        """What `points` of the decoder's clustering space are multiplied by to be clustered.
+
+        The decoders know which directions of Z matter for expression, and have an equal say. The
+        strongest contrast would take most of the domains, so the spreads are evened out a little.
+        """
+        decoders = filter(None, [self.decoder, self.count_decoder])
+        metrics = [decoder.metric().to(points.device).double() for decoder in decoders]
+        covariance = points.T.double().cov()
+        gram = torch.stack([each / (each * covariance).sum() for each in metrics]).sum(dim=0)
+        values, vectors = torch.linalg.eigh(gram)
+        root = (vectors * values.clamp(min=0).sqrt()).to(points)
+        _, axes, spread = principal_axes(points @ root, len(root))
+        return root @ axes / spread**self.recipe.latent_whitening
+
+    def _reconstruction_error(self, latent: Tensor, batch: Batch) -> Tensor:
+        error = self.decoder.error(latent, batch["targets"])
+        if self.count_decoder is not None and (counts := batch["counts"]) is not None:
+            counted = latent.index_select(0, batch["counted"])
+            error = error + self.count_decoder.error(counted, counts)
+        return error
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """The four loss terms, and their weighted sum (Eq. 16–17) as `train`."""
@@ -105,7 +141,7 @@ class GAAESTModule(BaseModuleClass):
         first, second = (self.head(view.index_select(0, spots)) for view in (real, partner))
         context = self.clusters(real)
         terms = {
-            "reconstruction": self.decoder.error(decoded, batch["targets"]),
+            "reconstruction": self._reconstruction_error(decoded, batch),
             "local": local_loss(first, second, recipe.temperature),
             "global": global_loss(real, permuted, self.global_discriminator),
             "context": context_loss(real, permuted, context, self.context_discriminator),

@@ -1,6 +1,6 @@
 """From a tissue to the network's inputs: fitted on a sample, applied a block at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,10 +9,10 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from tissuevi._inputs import Expression, Tissue, gene_identifiers, members
+from tissuevi._inputs import Expression, Groups, Tissue, checksum, gene_identifiers, members
 from tissuevi._sparse import ShiftedSparse
 from tissuevi.pp._autocorrelation import measure_smoothing
-from tissuevi.pp._batches import BatchCorrection, Matching
+from tissuevi.pp._batches import N_MATCHED_COMPONENTS, BatchCorrection, Matching
 from tissuevi.pp._features import Components, Effects, FeatureMap, Logged
 from tissuevi.pp._graph import among
 from tissuevi.pp._pool_size import pool_size_for
@@ -21,15 +21,17 @@ from tissuevi.pp._tiling import Tiling
 
 from ._layers import Features
 from ._places import Places
-from ._presets import FINE_STRUCTURE, POOLED, Recipe
+from ._presets import POOLED, Recipe
 
 # Genes and components are fitted on a sample, which is smaller where spots hold many genes.
 MAX_FITTED_SPOTS = 32_000
 MAX_FITTED_ENTRIES = 10_000_000
 MIN_FITTED_SPOTS = 8000
-PATCH_SIZE = 256
+# Small patches are many, so that a rare structure falls into several of them.
+PATCH_SIZE = 64
 # Pools are sized so that regions span several of them, but single cells make adjacent ones alike.
 MIN_POOLED_SMOOTHING = 2
+N_IDENTIFYING_SPOTS = 100
 
 
 def _sample_of(
@@ -47,9 +49,18 @@ def _sample_of(
     return logged, among(places.graph, spots)
 
 
+def _parts(tissue: Tissue) -> list[np.ndarray]:
+    """The spots of each section, or of each batch within it."""
+    batches = tissue.batches or tissue.sections
+    return members(batches.codes * len(tissue.sections.names) + tissue.sections.codes)
+
+
 @dataclass
 class Modality:
-    """The fitted preprocessing of one modality. Its inputs are multiplied by `weight`."""
+    """The fitted preprocessing of one modality. Its inputs are multiplied by `weight`.
+
+    Without `batches`, other sections are taken as they come.
+    """
 
     features: FeatureMap
     batches: BatchCorrection | None
@@ -62,33 +73,44 @@ class Modality:
     ) -> tuple[Self, Tensor | None]:
         """Fit to the sample `spots`. Also gives their scores, if the recipe takes components."""
         tissue, values = places.tissue, expression.rows(spots)
-        is_shared = shared_genes(expression, tissue)
+        is_shared, graph = shared_genes(expression, tissue), among(places.graph, spots)
         groups = None if tissue.batches is None else tissue.batches.codes[spots]
         features = FeatureMap.fit(
             values if is_shared.all() else values[:, is_shared],
             gene_identifiers(expression.var)[is_shared],
             expression.data_type,
-            among(places.graph, spots),
+            graph,
             groups,
             n_top_genes=recipe.n_top_genes,
             selection=recipe.gene_selection,
             target_sum=recipe.target_sum,
+            scaling=recipe.gene_scaling,
         )
         logged = features.logged(values, features.locate(expression.var))
-        fitted = cls(features, None, None)
-        if tissue.batches is not None and groups is not None:
-            named = zip(tissue.batches.names, members(tissue.batches.codes), strict=True)
-            matching = Matching()
-            each = (
-                (name, *_sample_of(own, expression, features, places, matching))
-                for name, own in sorted(named, key=lambda batch: -len(batch[1]))
-            )
-            fitted.batches = BatchCorrection.fit(features, logged, groups, each, matching)
+        matching = Matching()
+        centred = matching.centred(features, logged, groups)
+        within = Components.fit(centred, recipe.n_components or N_MATCHED_COMPONENTS)
+        batches = tissue.batches or Groups(np.zeros(tissue.n_spots, np.intp), [""])
+        named = zip(batches.names, members(batches.codes), strict=True)
+        each: Iterable = (
+            (name, *_sample_of(own, expression, features, places, matching))
+            for name, own in sorted(named, key=lambda batch: -len(batch[1]))
+        )
+        if len(batches.names) == 1:
+            each = [(batches.names[0], logged, graph)]
+        correction = BatchCorrection.fit(features, within, each, matching)
+        fitted = cls(features, correction, None)
+        for own in _parts(tissue):
+            row = correction.names.index(batches.names[batches.codes[own[0]]])
+            correction.sections[fitted._identity(own, expression, tissue)] = row
         if recipe.n_components is None:
             return fitted, None
-        effects, groups = fitted._effects(expression, places)
-        genes = features.standardize(logged, effects, groups[spots])
-        fitted.components = Components.fit(genes, recipe.n_components)
+        if len(batches.names) == 1:
+            genes, fitted.components = centred, within
+        else:
+            effects, groups = fitted._effects(expression, places)
+            genes = features.standardize(logged, effects, groups[spots])
+            fitted.components = Components.fit(genes, recipe.n_components)
         return fitted, fitted.components.transform(genes)
 
     @property
@@ -96,17 +118,26 @@ class Modality:
         """The number of components or, without them, of genes."""
         return len(self.features.selected if self.components is None else self.components.unit)
 
+    def _identity(self, spots: np.ndarray, expression: Expression, tissue: Tissue) -> int:
+        """A checksum of a section's size and leftmost spots, whatever their names and order."""
+        x = tissue.coordinates[spots, 0]
+        left = spots[x <= np.quantile(x, min(N_IDENTIFYING_SPOTS / len(x), 1), method="lower")]
+        counts = self.counts(expression, left).numpy()[np.lexsort(tissue.coordinates[left].T)]
+        return checksum(counts, np.array(len(spots)))
+
     def _effects(self, expression: Expression, places: Places) -> tuple[Effects | None, np.ndarray]:
         """The stored effect of each known batch, an estimate for each new section, and whose."""
         tissue, groups = places.tissue, np.zeros(places.tissue.n_spots, np.intp)
         if self.batches is None:
             return None, groups
-        batches = tissue.batches or tissue.sections
         found: list[Effects] = []
-        for spots in members(batches.codes * len(tissue.sections.names) + tissue.sections.codes):
-            groups[spots], name = len(found), batches.names[batches.codes[spots[0]]]
-            if tissue.batches is not None and name in self.batches.names:
-                found.append(self.batches.known(name))
+        for spots in _parts(tissue):
+            groups[spots] = len(found)
+            name = tissue.batches and tissue.batches.names[tissue.batches.codes[spots[0]]]
+            if name in self.batches.names:
+                found.append(self.batches.known(self.batches.names.index(name)))
+            elif (identity := self._identity(spots, expression, tissue)) in self.batches.sections:
+                found.append(self.batches.known(self.batches.sections[identity]))
             else:
                 sample = _sample_of(spots, expression, self.features, places, self.batches.matching)
                 found.append(self.batches.estimate(self.features, *sample))
@@ -131,6 +162,12 @@ class Modality:
 
         expression.by_block(fill)
         return scores, depth
+
+    def counts(self, expression: Expression, spots: np.ndarray) -> Tensor:
+        """The ascending `spots` × the model's genes, as measured."""
+        columns = self.features.locate(expression.var)[self.features.selected]
+        counts = expression.rows(spots)[:, columns.clip(min=0)].toarray()
+        return torch.from_numpy(counts * (columns >= 0))
 
     def restore(self, inputs: np.ndarray, genes: np.ndarray) -> np.ndarray:
         """The logged values of the model's `genes` that `inputs` stand for."""
@@ -167,12 +204,14 @@ def fit_preprocessing(
     sample = places.tiling.sample(n_spots, PATCH_SIZE)
     fitted = [Modality.fit(each, places, sample, recipe) for each in places.tissue.modalities]
     scores = [each.numpy() for _, each in fitted if each is not None]
-    if recipe.smoothing is None:
-        measured = measure_smoothing(scores, among(places.graph, sample))
-        floor = 0 if recipe.pool_size == 1 else MIN_POOLED_SMOOTHING
-        recipe = replace(recipe, smoothing=max(measured, floor))
-    if scores and recipe.smoothing == 0:
-        recipe = replace(recipe, **{**FINE_STRUCTURE, **choices})
+    if (smoothing := recipe.smoothing) is None:
+        graph, sections = among(places.smoothing.graph, sample), places.tissue.sections.codes
+        measured = measure_smoothing(scores, graph, sections[sample])
+        smoothing = max(measured, 0 if recipe.pool_size == 1 else MIN_POOLED_SMOOTHING)
+    has_counts = len(fitted) == 1 and tissue.modalities[0].data_type != "normalized"
+    recipe = replace(
+        recipe.at_scale(smoothing), decodes_counts=recipe.decodes_counts and has_counts
+    )
     return recipe, list(_balanced(fitted, recipe.whitening)), places
 
 

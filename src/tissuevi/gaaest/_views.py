@@ -32,24 +32,26 @@ def permuted_views(
 
 @dataclass
 class SplitViews:
-    """Two views of each place, made from disjoint random halves of the spots.
+    """Two noisy views of each place, made from random halves of the spots.
 
-    They share no measurement noise and no single cell, so what they agree on is the region.
-    A spot is reconstructed from the half that hides it or, with `sees_itself`, from its own.
+    With no `overlap` they share no cell and no measurement noise, so what they agree on is the
+    region, and a spot is reconstructed from its neighbours. The share `overlap` of the spots is in
+    both halves: where structures are one spot wide, a spot is the best witness of its own domain.
     """
 
     noise: float
-    sees_itself: bool
+    overlap: float
 
     def __call__(
         self, encoder: Encoder, features: Tensor, graph: SparseMatrix, permutation: Tensor
     ) -> Views:
         # Without noise the network learns to recognise places by the quirks of their spots.
-        projected = encoder.project(features + self.noise * torch.randn_like(features))
-        in_first = torch.rand(len(features), device=features.device) < 0.5
-        first_edges = graph.values * in_first.index_select(0, graph.columns)
-        first = encoder(projected, graph, first_edges)
-        second = encoder(projected, graph, graph.values - first_edges)
-        permuted = encoder(projected.index_select(0, permutation), graph, first_edges)
-        from_first = (in_first == self.sees_itself).to(first)[:, None]
-        return Views(first, second, permuted, second.lerp(first, from_first))
+        projected = [
+            encoder.project(features + self.noise * torch.randn_like(features)) for _ in range(2)
+        ]
+        draws = torch.rand(len(features), device=features.device)
+        halves = draws < (1 + self.overlap) / 2, draws >= (1 - self.overlap) / 2
+        edges = [graph.values * half.index_select(0, graph.columns) for half in halves]
+        first, second = map(encoder, projected, (graph, graph), edges)
+        permuted = encoder(projected[0].index_select(0, permutation), graph, edges[0])
+        return Views(first, second, permuted, first.lerp(second, (draws < 0.5).to(first)[:, None]))

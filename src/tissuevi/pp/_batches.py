@@ -5,7 +5,7 @@ so each batch is then moved until the places that it shares with the others coin
 batch moves as one, so a domain without a counterpart keeps its distance from the rest.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,10 +14,12 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from tissuevi._sparse import ShiftedSparse
+
 from ._features import Components, Effects, FeatureMap, Logged
 from ._graph import USUAL, Smoothing
 
-N_COMPONENTS = 20
+N_MATCHED_COMPONENTS = 20
 N_LANDMARKS = 3000
 
 
@@ -35,6 +37,9 @@ class Matching:
     max_gain: float = 8.0
     # A gene's gain counts in full once the batch would have it in far more spots than this.
     gain_prior: float = 3
+    # Patients never coincide, and a slide that gains little only follows their quirks. So the share
+    # of it that is taken depends on the misfit that it leaves, over that of centring alone.
+    trust: Sequence[Sequence[float]] = ((0.7, 0.9), (1, 0))
 
     def effects(
         self, features: FeatureMap, observed: np.ndarray, wanted: np.ndarray, n_spots: np.ndarray
@@ -48,6 +53,16 @@ class Matching:
             gains = (wanted.clip(min=0) + prior) / (observed + prior)
             gains = gains.clip(1 / self.max_gain, self.max_gain)
         return Effects(gains.astype(np.float32), (wanted - gains * observed).astype(np.float32))
+
+    def centred(
+        self, features: FeatureMap, logged: Logged, batches: np.ndarray | None
+    ) -> ShiftedSparse:
+        """The standardised genes, with each batch taken to the mean of all."""
+        if batches is None:
+            return features.standardize(logged)
+        _, groups, sizes = np.unique(batches, return_inverse=True, return_counts=True)
+        centring = self.effects(features, logged.means(groups), features.mean[None], sizes)
+        return features.standardize(logged, centring, groups)
 
 
 def _evenly(points: Tensor, count: int) -> Tensor:
@@ -68,8 +83,12 @@ def _slide(
         offset = offset + 1.5 * step
         if step.norm() < 0.02 * near[is_mutual].mean():
             break
+    return offset, _misfit(near[:, 0], near_back[0])
+
+
+def _misfit(to_landmarks: Tensor, to_places: Tensor) -> float:
     # Either may hold domains that the other lacks.
-    return offset, float(min(near[:, 0].mean(), near_back[0].mean()))
+    return float(min(to_landmarks.mean(), to_places.mean()))
 
 
 @dataclass
@@ -77,7 +96,7 @@ class BatchCorrection:
     """The effects of the training batches, and the landmarks that new batches are matched to.
 
     `axes` are the principal components within batches, and `landmarks` are corrected places in
-    that space.
+    that space. `sections` has the batch of each training section, under a checksum of it.
     """
 
     axes: Components
@@ -85,21 +104,20 @@ class BatchCorrection:
     names: list[str]
     effects: Effects
     matching: Matching
+    sections: dict[int, int]
 
     @classmethod
     def fit(
         cls,
         features: FeatureMap,
-        sample: Logged,
-        sample_batches: np.ndarray,
+        within: Components,
         batches: Iterable[tuple[str, Logged, sparse.csr_array]],
         matching: Matching,
     ) -> Self:
-        """Fit to a `sample` of the study and to each batch's sample and graph, largest first."""
-        _, groups, sizes = np.unique(sample_batches, return_inverse=True, return_counts=True)
-        centring = matching.effects(features, sample.means(groups), features.mean[None], sizes)
-        axes = Components.fit(features.standardize(sample, centring, groups), N_COMPONENTS)
-        fitted = cls(axes, np.empty((0, len(axes.unit)), np.float32), [], centring, matching)
+        """Fit to each batch's sample and graph, largest first, in the components `within` them."""
+        axes = within.leading(N_MATCHED_COMPONENTS)
+        none = Effects(np.ones_like(features.mean)[None], np.zeros_like(features.mean)[None])
+        fitted = cls(axes, np.empty((0, len(axes.unit)), np.float32), [], none, matching, {})
         means, offsets, n_spots, placed = [], [], [], []
         for name, logged, graph in batches:
             places, offset = fitted._match(features, logged, graph)
@@ -109,6 +127,8 @@ class BatchCorrection:
             means.append(logged.means()[0])
             offsets.append(offset.numpy())
             n_spots.append(len(logged.depth))
+        if len(means) == 1:
+            return fitted
         centre = np.average(offsets, axis=0, weights=n_spots).astype(np.float32)
         fitted.landmarks = fitted.landmarks - centre
         wanted = fitted._gene_means(features, np.array(offsets) - centre)
@@ -133,14 +153,17 @@ class BatchCorrection:
             return places, uncorrected
         landmarks = torch.tensor(self.landmarks)
         # From both extremes: no batch effect at all, and no difference in the mix of domains.
-        starts = uncorrected, landmarks.mean(dim=0)
-        fits = [_slide(places, landmarks, start, self.matching) for start in starts]
-        return places, min(fits, key=lambda fit: fit[1])[0]
+        centred = landmarks.mean(dim=0)
+        fits = [_slide(places, landmarks, start, self.matching) for start in (uncorrected, centred)]
+        offset, misfit = min(fits, key=lambda fit: fit[1])
+        distances = torch.cdist(places + centred, landmarks)
+        ratio = misfit / max(_misfit(distances.amin(dim=1), distances.amin(dim=0)), 1e-12)
+        ratios, shares = self.matching.trust
+        return places, centred.lerp(offset, float(np.interp(ratio, ratios, shares)))
 
-    def known(self, name: str) -> Effects:
+    def known(self, batch: int) -> Effects:
         """The stored effect of a training batch."""
-        row = [self.names.index(name)]
-        return Effects(self.effects.gains[row], self.effects.shifts[row])
+        return Effects(self.effects.gains[[batch]], self.effects.shifts[[batch]])
 
     def estimate(self, features: FeatureMap, logged: Logged, graph: sparse.csr_array) -> Effects:
         """The effect of a new batch, from a sample of it alone."""

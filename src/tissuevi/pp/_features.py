@@ -123,8 +123,12 @@ class FeatureMap:
         n_top_genes: int,
         selection: str,
         target_sum: float | None,
+        scaling: float,
     ) -> Self:
-        """Fit to a sample of spots. A `target_sum` of `None` takes the median library size."""
+        """Fit to a sample of spots. A `target_sum` of `None` takes the median library size.
+
+        Each gene is divided by its standard deviation to the power `scaling`.
+        """
         counts, typical_total, shares = values, 1.0, np.zeros(len(genes))
         if data_type == "normalized":
             target_sum = None
@@ -151,9 +155,11 @@ class FeatureMap:
                 merit = variance
             selected = selected[np.sort(np.argsort(-merit[selected], kind="stable")[:n_top_genes])]
 
-        scale = np.ones(len(genes)) if target_sum is None else np.sqrt(variance)
-        mean, scale = mean[selected].astype(np.float32), scale[selected].astype(np.float32)
-        spread = float(np.sqrt(np.mean(variance[selected] / scale**2)))
+        deviation, scale = np.sqrt(variance[selected]), np.ones(len(selected))
+        if target_sum is not None:
+            scale = deviation**scaling * np.sqrt(np.mean(deviation ** (2 - 2 * scaling)))
+        mean, scale = mean[selected].astype(np.float32), scale.astype(np.float32)
+        spread = float(np.sqrt(np.mean((deviation / scale) ** 2)))
         return cls(genes.tolist(), shares, selected, target_sum, typical_total, mean, scale, spread)
 
     @property
@@ -226,6 +232,10 @@ class Components:
         spread = scores.square().mean(dim=0).sqrt().numpy()
         unit = spread**whitening
         return replace(self, unit=unit * np.sqrt(np.mean((spread / unit) ** 2)))
+
+    def leading(self, n_components: int) -> Self:
+        """With only the first components."""
+        return type(self)(self.loadings[:, :n_components], self.unit[:n_components])
 
     def transform(self, genes: ShiftedSparse) -> Tensor:
         """Spots × components."""

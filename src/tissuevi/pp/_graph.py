@@ -136,14 +136,20 @@ class Smoothing:
     """Diffusion of tensors over a symmetric `graph`."""
 
     def __init__(self, graph: sparse.csr_array, rate: float) -> None:
-        self.graph, self._step = graph, SparseMatrix.from_scipy(diffusion(graph, rate))
+        self.graph, self._rate = graph, rate
+        self._step = SparseMatrix.from_scipy(diffusion(graph, rate))
 
-    def __call__(self, values: Tensor, n_steps: int) -> Tensor:
-        """Spots × columns after `n_steps` steps."""
+    def __call__(self, values: Tensor, n_steps: float) -> Tensor:
+        """Spots × columns after `n_steps` steps; the last one may be a part of a step."""
         self._step = self._step.to(values.device)
-        for _ in range(n_steps):
-            values = self._step @ values
+        for left in np.arange(n_steps, 0, -1):
+            stepped = self._step @ values
+            values = stepped if left >= 1 else stepped.lerp_(values, 1 - left)
         return values
+
+    def among(self, spots: np.ndarray) -> "Smoothing":
+        """The same on the ascending `spots` alone."""
+        return Smoothing(among(self.graph, spots), self._rate)
 
 
 def among(graph: sparse.csr_array, spots: np.ndarray) -> sparse.csr_array:

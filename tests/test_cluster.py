@@ -13,7 +13,8 @@ from sklearn.datasets import make_blobs
 from sklearn.mixture import GaussianMixture
 
 import tissuevi as tvi
-from tissuevi.cluster._consensus import _average_linkage
+from tissuevi.cluster._consensus import Consensus, _average_linkage
+from tissuevi.cluster._distinct import explained
 from tissuevi.cluster._kmeans import principal_axes
 from tissuevi.cluster._leiden import leiden_labels
 from tissuevi.cluster._mixture import fit_mixture
@@ -89,6 +90,23 @@ def test_the_learned_pull_maximises_the_pseudo_likelihood():
     for _ in range(10):
         pull = improved_pull(pull, *(torch.tensor(x)[..., None] for x in (own, around, log_shares)))
     assert pull.item() == pytest.approx(best.x, rel=1e-4)
+
+
+def test_a_border_through_the_tissue_explains_more_than_a_few_extreme_spots():
+    values = torch.randn(2000, 10, generator=torch.Generator().manual_seed(0))
+    halves, extremes = torch.arange(2000) // 1000, (torch.arange(2000) < 12).long()
+    values[:, 0] += 1.5 * halves
+    values[:, 1] += 60 * extremes
+    assert explained(values, halves) > explained(values, extremes)
+
+
+def test_outliers_do_not_take_the_place_of_a_domain():
+    domain = torch.arange(3).repeat_interleave(torch.tensor([300, 300, 3]))
+    # Most mixtures part the two domains, and all part the outliers from both.
+    runs = [domain] * 7 + [domain // 2] * 3
+    votes = torch.cat([torch.nn.functional.one_hot(run, 3) for run in runs], dim=1).float()
+    labels = Consensus(votes, 2, lambda x: x, torch.Generator().manual_seed(0)).cut(2)
+    assert metrics.adjusted_rand_score(domain[:600], labels[:600]) == 1
 
 
 def test_mean_agreement_is_the_mean_ari():

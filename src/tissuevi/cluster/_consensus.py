@@ -21,6 +21,8 @@ DIMENSIONS = (8, 12, 18)
 N_STARTS = 32
 MIN_GROUPS = 60
 SKETCH_WIDTH = 256
+# A cluster is a crumb below both this size and this share of the mean size.
+CRUMB_SPOTS, CRUMB_SHARE = 10, 0.05
 
 
 def _average_linkage(similarity: np.ndarray, sizes: np.ndarray, n_clusters: int) -> np.ndarray:
@@ -74,9 +76,19 @@ class Consensus:
     def cut(self, n_clusters: int) -> Tensor:
         """Each spot's domain."""
         sizes = self._groups.bincount().cpu().numpy()
-        merged = _average_linkage(self._similarity.copy(), sizes, n_clusters)
+        crumb = min(CRUMB_SPOTS, CRUMB_SHARE * sizes.sum() / n_clusters)
+        # Outliers merge last, and would take the places of domains. So they do not count.
+        for n_branches in range(min(n_clusters, len(sizes)), len(sizes) + 1):
+            merged = _average_linkage(self._similarity.copy(), sizes.copy(), n_branches)
+            totals = np.bincount(merged, sizes)
+            if np.sum(totals >= crumb) >= n_clusters:
+                break
         labels = torch.tensor(merged).to(self._groups)[self._groups]
+        centres = self._mean_votes(labels)[np.argsort(-totals, kind="stable")[:n_clusters]]
         # Spots leave their group for the domain that they most often share a cluster with. That
         # undoes most of the luck in the grouping.
-        moved = self._diffuse(self._votes @ self._mean_votes(labels).T).argmax(dim=1)
-        return moved if len(moved.unique()) == len(labels.unique()) else labels
+        moved = self._diffuse(self._votes @ centres.T).argmax(dim=1)
+        if len(moved.unique()) == len(centres):
+            return moved
+        merged = _average_linkage(self._similarity.copy(), sizes, n_clusters)
+        return torch.tensor(merged).to(self._groups)[self._groups]

@@ -59,6 +59,9 @@ def split_by_groups(labels: Tensor, groups: Tensor) -> Tensor:
 
 
 def explained(values: Tensor, labels: Tensor) -> float:
-    """The sum of squares of the domains' mean `values`."""
-    means, sizes = group_means(values, labels)
+    """How much of the spots' directions the domains account for.
+
+    By their lengths, a handful of extreme spots would outweigh a border through the whole tissue.
+    """
+    means, sizes = group_means(F.normalize(values - values.mean(dim=0), dim=1), labels)
     return float(means.square().sum(dim=1) @ sizes.to(values))

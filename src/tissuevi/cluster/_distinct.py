@@ -12,16 +12,19 @@ from tissuevi._sparse import SparseMatrix
 
 from ._kmeans import group_means
 
-# In standard deviations within pieces. The two halves of an even gradient lie 3.5 apart.
-MIN_DISTANCE = 6.0
+# In standard deviations within pieces. The two halves of an even gradient lie 3.5 apart, so nearer
+# pieces are parts of one thing. It takes more to add a domain that nobody asked for.
+APART, FAR_APART = 4.0, 6.0
 # Fewer spots give no mean to speak of.
 MIN_SPOTS = 10
 # The share of a founding piece's spots that, taken alone, lie nearest to its mean.
 MIN_PURITY = 2 / 3
 
 
-def distinct_groups(values: Tensor, pieces: Tensor, neighbors: SparseMatrix) -> Tensor:
-    """Each spot's group, among those founded by `pieces` whose `values` lie far apart.
+def distinct_groups(
+    values: Tensor, pieces: Tensor, neighbors: SparseMatrix, apart: float
+) -> Tensor:
+    """Each spot's group, among those founded by `pieces` whose `values` lie `apart`.
 
     A piece founds a group only if it is a place, and if its spots are like their mean. That leaves
     out scattered odd cells, and bands along borders, whose mean lies between their spots.
@@ -34,12 +37,13 @@ def distinct_groups(values: Tensor, pieces: Tensor, neighbors: SparseMatrix) -> 
     points, means = values @ whitening, means @ whitening
     distances = torch.cdist(means, means).cpu().numpy()
 
-    # The share of a piece's spots that have most of their neighbours in it.
-    is_inside = ((neighbors @ members) * members).sum(dim=1) >= 0.5
-    is_place = (members.T @ is_inside.to(values) >= (sizes / 2).clamp(min=MIN_SPOTS)).tolist()
+    # A place holds most neighbours of most of its spots. It may have been cut into several pieces.
+    whole = members @ torch.tensor(distances < APART).to(values)
+    n_inside = (whole * (neighbors @ whole >= 0.5)).sum(dim=0)
+    is_place = (n_inside >= (whole.sum(dim=0) / 2).clamp(min=MIN_SPOTS)).tolist()
     founders: list[int] = []
     for piece in sizes.argsort(descending=True, stable=True).tolist():
-        if not founders or (is_place[piece] and distances[piece, founders].min() >= MIN_DISTANCE):
+        if not founders or (is_place[piece] and distances[piece, founders].min() >= apart):
             founders.append(piece)
     nearest = torch.cdist(points, means[founders]).argmin(dim=1)
     shares = members.T @ F.one_hot(nearest, len(founders)).to(values) / sizes[:, None]

@@ -16,7 +16,7 @@ from tissuevi.pp._graph import Smoothing, among, neighbor_mean
 
 from ._classifier import DomainClassifier, logistic_regression
 from ._consensus import DIMENSIONS, Consensus, ensemble_votes
-from ._distinct import distinct_groups, explained, split_by_groups
+from ._distinct import APART, FAR_APART, distinct_groups, explained, split_by_groups
 from ._kmeans import kmeans, principal_axes
 from ._leiden import import_igraph, leiden_labels
 from ._mclust import import_r, mclust_responsibilities
@@ -129,7 +129,7 @@ class DomainSearch:
         n_pieces = min(max(2 * n_domains, MIN_PIECES), len(self.sample) // 2)
         pieces = kmeans(views[1], n_pieces, 10, self._rng(), N_SEED_TRIALS)
         own_values = self.own_values.to(views[0])
-        groups = distinct_groups(own_values, pieces, neighbors)
+        groups = distinct_groups(own_values, pieces, neighbors, FAR_APART if may_add else APART)
 
         votes = ensemble_votes(views[1 : 1 + len(SCALES)], n_domains, neighbors, self._rng())
         diffuse = partial(self.smoothing.among(self.sample), n_steps=n_steps)

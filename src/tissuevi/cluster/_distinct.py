@@ -13,7 +13,7 @@ from tissuevi._sparse import SparseMatrix
 from ._kmeans import group_means
 
 # In standard deviations within pieces. The two halves of an even gradient lie 3.5 apart, so nearer
-# pieces are parts of one thing. It takes more to add a domain that nobody asked for.
+# pieces are parts of one thing. It takes more to overrule the mixtures.
 APART, FAR_APART = 4.0, 6.0
 # Fewer spots give no mean to speak of.
 MIN_SPOTS = 10

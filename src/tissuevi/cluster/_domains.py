@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.metrics import adjusted_rand_score
 from torch import Generator, Tensor
 
 from tissuevi._checks import check_choice, check_count
@@ -34,6 +35,7 @@ CANDIDATE_COUNTS = range(2, 16)
 N_PROBE_STARTS = 16
 # The search for distinct structures takes at least this many pieces, and seeds that favour them.
 MIN_PIECES, N_SEED_TRIALS = 24, 8
+NEARLY_ALIKE = 0.8
 # The paper's number, for the methods that see no coordinates.
 N_COMPONENTS = 20
 
@@ -129,7 +131,7 @@ class DomainSearch:
         n_pieces = min(max(2 * n_domains, MIN_PIECES), len(self.sample) // 2)
         pieces = kmeans(views[1], n_pieces, 10, self._rng(), N_SEED_TRIALS)
         own_values = self.own_values.to(views[0])
-        groups = distinct_groups(own_values, pieces, neighbors, FAR_APART if may_add else APART)
+        groups = distinct_groups(own_values, pieces, neighbors, FAR_APART)
 
         votes = ensemble_votes(views[1 : 1 + len(SCALES)], n_domains, neighbors, self._rng())
         diffuse = partial(self.smoothing.among(self.sample), n_steps=n_steps)
@@ -141,6 +143,11 @@ class DomainSearch:
         options = [split if may_add else labels, groups]
         if not may_add and 0 < n_added < n_domains:
             options.append(split_by_groups(consensus.cut(n_domains - n_added), groups))
+        if not may_add:
+            # Less distinct groups may only put right a map that nearly has them.
+            nearer = distinct_groups(own_values, pieces, neighbors, APART)
+            if adjusted_rand_score(labels.cpu().numpy(), nearer.cpu().numpy()) >= NEARLY_ALIKE:
+                options.append(nearer)
         options = [each for each in options if each.max() == options[0].max()]
         labels = max(options, key=partial(explained, own_values))
         return self._rule(steps, *logistic_regression(torch.cat(views, dim=1), labels))

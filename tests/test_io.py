@@ -153,7 +153,9 @@ def test_several_inputs_make_a_study_with_a_loupe_file_for_each(tmp_path, capsys
     assert loupe.iloc[0].tolist() == ["AAC3-1", result.obs["spatial_domain"].iloc[0]]
     assert pd.read_csv(out / "domains_composition.csv")["section"].tolist() == ["case", "'=control"]
     markers = pd.read_csv(out / "domains_markers.csv")
-    np.testing.assert_allclose(markers["scores"], tvi.tl.domain_markers(result)["scores"], 1e-5)
+    expected = tvi.tl.domain_markers(result).query("pvals_adj <= 0.05")
+    np.testing.assert_allclose(markers["scores"], expected["scores"], 1e-5)
+    assert (markers["logfoldchanges"] > 0).all()
     assert [len(ax.images) for ax in tvi.pl.domains(result, image_key=True)] == [1, 1]
 
 

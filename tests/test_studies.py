@@ -124,10 +124,11 @@ def test_three_coordinate_columns_give_domains_that_only_depth_separates(tissue)
     assert ari(depth, tissue.obs["spatial_domain"]) > 0.8
 
 
-def test_markers_are_those_of_scanpy_on_logged_counts(tissue):
+def test_markers_by_a_named_method_are_those_of_scanpy_on_logged_counts(tissue):
     tissue.layers["counts"], tissue.X = tissue.X, None
     tvi.tl.spatial_domains(tissue, 3, layer="counts", **QUIET)
-    markers = tvi.tl.domain_markers(tissue).query("group == '1'").set_index("names")
+    markers = tvi.tl.domain_markers(tissue, method="t-test")
+    markers = markers.query("group == '1'").set_index("names")
     counts, inside = tissue.layers["counts"].toarray(), tissue.obs["spatial_domain"] == "1"
     totals = counts.sum(axis=1, keepdims=True)
     logged = np.log1p(counts / totals * np.median(totals))

@@ -19,7 +19,7 @@ from tissuevi._runs import run_setting
 from tissuevi.base import TissueModel
 from tissuevi.io._space_ranger import binned_folders
 
-N_MARKERS = 100
+N_MARKERS, MARKER_FDR = 100, 0.05
 # What follows the command's name in the names of its files.
 _ENDINGS = [".h5ad", ".h5mu", ".csv", ".png", "_model/model.pt"]
 _ENDINGS += ["_confidence.png", "_markers.csv", "_composition.csv", "_by_section"]
@@ -105,7 +105,7 @@ def _find_domains(data: Data, out: Path, reference_key: str | None, **options: A
     leading = (model.get_setup_arg("modalities") if isinstance(data, MuData) else [None])[0]
     if obs[keys.DOMAIN].nunique() > 1:
         markers = tl.domain_markers(data, modality=leading, n_genes=N_MARKERS)
-        _write_csv(markers, out / "domains_markers.csv")
+        _write_csv(markers[markers["pvals_adj"] <= MARKER_FDR], out / "domains_markers.csv")
     _write_csv(
         tl.domain_composition(data).reset_index(names=keys.SECTION), out / "domains_composition.csv"
     )

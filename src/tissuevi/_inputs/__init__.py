@@ -11,7 +11,7 @@ from ._expression import (
 from ._images import read_image
 from ._modalities import Data, modalities_of, modality_names, one_modality, spot_table
 from ._positions import bin_positions, off_tissue, read_coordinates
-from ._sections import Groups, members, read_groups, read_layout
+from ._sections import Groups, members, read_groups, read_labels, read_layout
 from ._tissue import Tissue, read_tissue
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "read_expression",
     "read_groups",
     "read_image",
+    "read_labels",
     "read_layout",
     "read_tissue",
     "spot_table",

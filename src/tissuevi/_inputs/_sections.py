@@ -43,6 +43,12 @@ def read_groups(obs: pd.DataFrame, argument: str, key: str | None) -> Groups:
     return Groups(codes, [str(name) for name in names])
 
 
+def read_labels(obs: pd.DataFrame, key: str) -> pd.Categorical:
+    """The domains in `obs[key]`."""
+    check_key("key", key, obs, "adata.obs")
+    return pd.Categorical(obs[key])
+
+
 def read_layout(
     adata: AnnData, spatial_key: str, sample_key: str | None, batch_key: str | None = None
 ) -> tuple[np.ndarray, Groups]:

@@ -1,9 +1,10 @@
 """Tools that work on an AnnData."""
 
-from ._biology import domain_composition, domain_markers
+from ._composition import domain_composition
 from ._denoise import gamma_poisson_denoise
 from ._domains import spatial_domains
 from ._genes import gene_patterns
+from ._markers import domain_markers
 from ._metrics import domain_metrics
 from ._refine import refine_labels
 

@@ -227,3 +227,27 @@ def test_bernoulli_latent_tells_digits_apart(train_vae):
     adata.X[0, 0] = 2
     with pytest.raises(ValueError, match="zeros and ones"):
         train_vae(adata, gene_likelihood="bernoulli")
+
+
+@pytest.mark.parametrize(("layout", "depth"), [("hex", 4000), ("cells", 500)])
+def test_flat_genes_stay_flat_where_others_rise(train_vae, layout, depth):
+    adata = tvi.datasets.synthetic_tissue(2000, 300, 3, layout=layout)
+    rng, domain = np.random.default_rng(0), adata.obs["domain"].cat.codes.to_numpy()
+    folds = np.where(np.arange(300) % 8 == domain[:, None], 5, 1)
+    adata.X = rng.poisson(depth * rng.dirichlet([2] * 300) * folds)
+    is_called = train_vae(adata, 1).get_spatial_genes()["qval"] < 0.05
+    assert is_called[np.arange(300) % 8 >= 3].mean() <= 0.05
+    assert is_called[np.arange(300) % 8 < 3].mean() > 0.9
+
+
+def test_the_likeness_of_genes_is_borne_out_by_other_counts(planted, train_vae):
+    other, counts = planted.copy(), planted.X.toarray()
+    other.X = np.random.default_rng(0).binomial(counts, 0.5)
+    planted.X = counts - other.X
+    vae = train_vae(planted)
+    gene = vae.get_spatial_genes()["score"].idxmax()
+    similar = vae.get_similar_genes(gene, 5)
+    points, depth = other.obsm["spatial"], other.X.sum(axis=1)
+    around = np.linalg.norm(points - points[:, None], axis=2) < 150
+    maps = pd.DataFrame(around @ other.X / (around @ depth)[:, None], columns=other.var_names)
+    assert similar.mean() == pytest.approx(maps.corr()[gene][similar.index].mean(), abs=0.12)

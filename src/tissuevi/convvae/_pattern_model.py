@@ -120,12 +120,18 @@ class PatternModel(TissueModel):
     def get_similar_genes(
         self, gene: str, n_genes: int = 10, adata: Data | None = None
     ) -> pd.Series:
-        """The genes with a significant pattern most like that of `gene`, with the correlation."""
+        """The genes with a significant pattern most like that of `gene`.
+
+        Returns
+        -------
+        The correlation of the measured maps, each pixel summed with those around it. It is what a
+        second measurement would show, so it is low for rare genes.
+        """
         check_count("n_genes", n_genes)
         counts, spots = self._trained_counts(adata)
         (query,) = self._gene_positions(adata, gene)
-        directions = patterns.directions(self.module, counts, spots.grid.lattice)
-        similarity = pd.Series(directions @ directions[query], self._var(adata).index)
+        correlations = patterns.map_correlations(self.module, counts, spots.grid.lattice, query)
+        similarity = pd.Series(correlations, self._var(adata).index)
         is_candidate = self._significance(counts)[1] <= FDR
         is_candidate[query] = False
         return similarity[is_candidate].nlargest(n_genes).rename("correlation")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
@@ -82,6 +83,26 @@ def directions(
     around, shares = neighbor_mean(lattice.adjacency()), module.shares.cpu().numpy()
     maps = around @ (around @ decoded_folds(module, torch.tensor(latent[examples])))
     return pattern_directions(latent, examples, (maps - shares @ maps) * np.sqrt(shares)[:, None])
+
+
+def map_correlations(
+    module: SpatialConvVAEModule, counts: sparse.csr_array, lattice: Lattice, query: int
+) -> np.ndarray:
+    """How each gene's measured map correlates with that of the gene `query`.
+
+    A pixel is summed with those around it. No gene borrows from another, as decoded maps do.
+    """
+    sections = module.sections
+    around = PixelMap(lattice.adjacency() + sparse.eye_array(len(lattice), dtype=np.float32))
+    around, shares = around.to(module.device), sections.shares[:, None]
+    unit = around(module.sizes + 0.1 * module.sizes.mean()).sqrt()
+
+    def unit_maps(batch: Tensor) -> Tensor:
+        return F.normalize(around(batch - shares * sections.totals(batch)) / unit, dim=0)
+
+    wanted = unit_maps(images(counts, [query]).to(module.device))[:, 0]
+    batches = image_batches(counts, None, module.device)
+    return torch.cat([wanted @ unit_maps(batch) for batch in batches]).cpu().numpy()
 
 
 def saliency(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tissuevi._inputs import members
 from tissuevi._sparse import SparseMatrix
+from tissuevi.pp._graph import neighbor_mean
 
 from ._data import image_batches
 from ._lattice import Lattice
@@ -20,7 +21,10 @@ FDR = 0.05
 MIN_TESTED_PIXELS = 8
 MIN_PIXELS = 50
 MAX_SCALES = 6
-MIN_REFERENCE_GENES = 50
+MIN_REFERENCE_GENES, MAX_CANDIDATES = 30, 3000
+MAX_REFERENCE_PIXELS = 1000
+# If a tenth of the genes rise tenfold in half of the tissue, the others' share spreads by 0.3.
+MAX_REFERENCE_SPREAD = 0.5
 
 
 def _residual_moments(counts: Tensor, shares: Tensor, adjacency: SparseMatrix) -> Tensor:
@@ -85,18 +89,45 @@ def _multiscale_pvalues(
     return (np.sort(by_scale, axis=0) * len(by_scale) / ranks).min(axis=0)
 
 
+def _flat_reference(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattice) -> np.ndarray:
+    """Each pixel's counts of the third of the abundant genes that vary least against each other.
+
+    If those have a strong pattern themselves, no genes are flat, and the `sizes` stand.
+    """
+    totals = counts.sum(axis=1)
+    genes = np.argsort(-totals, kind="stable")[: min(np.count_nonzero(totals), MAX_CANDIDATES)]
+    binned = counts = counts[genes]
+    reference = sizes
+    while len(lattice) > MAX_REFERENCE_PIXELS:
+        lattice, sums = lattice.halved()
+        binned, reference = binned @ sums.T, sums @ reference
+    maps, around = (binned.toarray() / totals[genes, None]).T, neighbor_mean(lattice.adjacency())
+    plain = reference
+
+    def variances(maps: np.ndarray, against: np.ndarray) -> np.ndarray:
+        shares = (against / against.sum())[:, None]
+        residuals = (maps - shares) / np.sqrt(shares + 0.1 * shares.mean())
+        return (residuals * (around @ residuals)).sum(axis=0)
+
+    for _ in range(3):
+        flattest = np.argsort(variances(maps, reference))[: len(genes) // 3]
+        reference = maps[:, flattest] @ totals[genes[flattest]]
+    if variances(reference[:, None] / reference.sum(), plain) > MAX_REFERENCE_SPREAD**2:
+        return sizes
+    # A pixel without any of them still has a size.
+    return counts[flattest].sum(axis=0) + 0.5 * sizes / sizes.mean()
+
+
 def _section_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattice) -> np.ndarray:
     """Whether each gene's share of a pixel's counts has a pattern.
 
-    Where strong genes rise, the share of every other gene falls. So if most genes show no
-    pattern, a gene must also show one against the summed counts of those.
+    Where strong genes rise, the share of every other gene falls. So a gene must also show a
+    pattern against the flattest genes.
     """
     pvalues = _multiscale_pvalues(counts, sizes, lattice)
-    is_flat = stats.false_discovery_control(pvalues) > FDR
-    candidates, reference = np.flatnonzero(pvalues < 0.05), counts[is_flat].sum(axis=0)
-    is_majority = is_flat.sum() >= max(len(is_flat) / 2, MIN_REFERENCE_GENES)
-    if is_majority and len(candidates) and reference.any():
-        reference = reference / reference.sum() + 0.05 * sizes / sizes.sum()
+    candidates = np.flatnonzero(pvalues < 0.05)
+    if len(candidates) and np.count_nonzero(np.diff(counts.indptr)) >= MIN_REFERENCE_GENES:
+        reference = _flat_reference(counts, sizes, lattice)
         again = _multiscale_pvalues(counts[candidates], reference, lattice)
         pvalues[candidates] = np.maximum(pvalues[candidates], again)
     return pvalues

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from itertools import combinations, product
@@ -107,6 +108,7 @@ def error_ratio(truth, labels, confidence):
 
 def run(job):
     suite, path, seed = job
+    warnings.simplefilter("ignore")
     adata = ad.read_h5ad(path)
     truth = adata.obs.pop("domain").astype("category").cat.codes.to_numpy()
     known = truth >= 0

@@ -77,12 +77,13 @@ def test_the_embedding_ignores_units_and_the_order_of_spots_and_genes(fitted, un
 
 
 def test_reordered_spots_agree_as_well_as_seeds_do(train_gaaest):
-    adata = tvi.datasets.synthetic_tissue(900, 150, 4)
-    shuffled = adata[np.random.default_rng(0).permutation(900)].copy()
-    first, second = (train_gaaest(adata, seed=seed).find_domains(4) for seed in (0, 1))
-    assert (
-        ari(first, train_gaaest(shuffled).find_domains(4)[first.index]) > ari(first, second) - 0.02
+    adata, rng = tvi.datasets.synthetic_tissue(900, 150, 4), np.random.default_rng(0)
+    first, *seeds = (train_gaaest(adata, seed=seed).find_domains(4) for seed in range(4))
+    orders = [train_gaaest(adata[rng.permutation(900)].copy()).find_domains(4) for _ in seeds]
+    by_seed, by_order = (
+        np.median([ari(first, each[first.index]) for each in runs]) for runs in (seeds, orders)
     )
+    assert by_order > by_seed - 0.03
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from sklearn.datasets import make_blobs
 from sklearn.mixture import GaussianMixture
 
 import tissuevi as tvi
-from tissuevi.cluster._consensus import Consensus, _average_linkage
+from tissuevi.cluster._consensus import Consensus, average_linkage
 from tissuevi.cluster._distinct import explained
 from tissuevi.cluster._kmeans import principal_axes
 from tissuevi.cluster._leiden import leiden_labels
@@ -75,7 +75,7 @@ def test_linkage_on_groups_equals_linkage_on_their_spots():
     similarity = centres @ centres.T
     distances = np.where(group[:, None] == group, 0, 1 - similarity[group][:, group])
     expected = cut_tree(linkage(squareform(distances, checks=False), "average"), 4)[:, 0]
-    found = _average_linkage(similarity, sizes, 4)[group]
+    found = list(average_linkage(similarity, sizes, 4))[-1][group]
     assert metrics.adjusted_rand_score(expected, found) == 1
 
 
@@ -104,8 +104,8 @@ def test_outliers_do_not_take_the_place_of_a_domain():
     domain = torch.arange(3).repeat_interleave(torch.tensor([300, 300, 3]))
     # Most mixtures part the two domains, and all part the outliers from both.
     runs = [domain] * 7 + [domain // 2] * 3
-    votes = torch.cat([torch.nn.functional.one_hot(run, 3) for run in runs], dim=1).float()
-    labels = Consensus(votes, 2, lambda x: x, torch.Generator().manual_seed(0)).cut(2)
+    votes = torch.stack([torch.nn.functional.one_hot(run, 3) for run in runs], dim=1).float()
+    labels, _ = Consensus(votes, 2, lambda x: x, torch.Generator().manual_seed(0)).cut(2)
     assert metrics.adjusted_rand_score(domain[:600], labels[:600]) == 1
 
 
@@ -113,7 +113,7 @@ def test_mean_agreement_is_the_mean_ari():
     rng = np.random.default_rng(0)
     labels = (np.arange(90)[:, None] // 30 + (rng.random((90, 3)) < 0.3)) % 3
     pairs = [metrics.adjusted_rand_score(labels[:, a], labels[:, a - 1]) for a in range(3)]
-    assert mean_agreement(torch.tensor(labels), 3) == pytest.approx(np.mean(pairs))
+    assert mean_agreement(torch.tensor(labels)) == pytest.approx(np.mean(pairs))
 
 
 def in_a_row(labels, **columns):

@@ -21,6 +21,7 @@ _Result = TypeVar("_Result")
 DataType = Literal["counts", "intensities", "normalized"]
 
 BLOCK_ENTRIES = 2_000_000
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def as_csr(matrix: Any) -> sparse.csr_array:
@@ -131,6 +132,17 @@ class Expression:
     def totals(self) -> np.ndarray:
         """Each spot's sum over all genes."""
         return np.concatenate(self.by_block(lambda _, values: values.sum(axis=1, dtype=float)))
+
+    def digests(self, columns: np.ndarray) -> np.ndarray:
+        """A number for each spot that tells its values in these `columns`; -1 is left out."""
+        keys = np.zeros(self.shape[1] + 1, np.uint64)
+        keys[columns] = np.arange(1, len(columns) + 1, dtype=np.uint64) ** 3 * _SCRAMBLER
+
+        def digest(_: slice, values: sparse.csr_array) -> np.ndarray:
+            bits = values.data.view(np.uint32).astype(np.uint64) | 1
+            return sparse.csr_array((bits, values.indices, values.indptr), values.shape) @ keys[:-1]
+
+        return np.concatenate(self.by_block(digest))
 
     def check(self) -> None:
         """Refuse bad values now, not when they are first needed."""

@@ -44,7 +44,7 @@ def _gaaest_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Ten
         n_inputs, name = weights["encoder.stem.0.weight"].shape[1], "encoder.layers.0.weight"
         weights[name] = F.pad(weights[name], (0, 0, n_inputs, 0))
     if attributes["classifier_"] is not None:
-        attributes["classifier_"]["self_weight"] = recipe["self_weight"]
+        attributes["classifier_"] |= {"self_weight": recipe["self_weight"], "repeats": None}
     recipe |= {
         "gene_scaling": 1,
         "follows_smoothing": recipe["n_components"] is not None,
@@ -65,6 +65,7 @@ def _gaaest_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Ten
     }
     for modality in attributes["modalities_"]:
         modality["features"]["clip"] = 10.0
+        modality["known"] = None
         if modality["batches"] is not None:
             modality["batches"]["sections"] = {}
             modality["batches"]["matching"] = {
@@ -79,6 +80,7 @@ def _gaaest_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Ten
                 "max_gain": 8.0,
                 "gain_prior": 3,
                 "trust": [[0, 1], [1, 1]],
+                "plausibility": None,
             }
 
 

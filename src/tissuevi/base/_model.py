@@ -1,7 +1,9 @@
 """The base class of both models."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy, deepcopy
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
@@ -119,6 +121,22 @@ class TissueModel(BaseModelClass):
             self._prepared = None, None  # Frees the memory first.
             self._prepared = fingerprint, prepare(tissue)
         return self._prepared[1]
+
+    @contextmanager
+    def _retraining(self, *results: str) -> Iterator[None]:
+        """Discard the attributes `results`. If the block fails, the model is as it was before."""
+        names = (*results, "history_", "is_trained_")
+        before = {name: copy(getattr(self, name)) for name in names}
+        weights = deepcopy(self.module.state_dict())
+        self.__dict__.update(dict.fromkeys(results))
+        try:
+            yield
+        except BaseException:
+            self.module.load_state_dict(weights)
+            self.__dict__.update(before)
+            raise
+        finally:
+            self.module.eval()
 
     def _require_trained(self) -> None:
         self._check_if_trained(warn=False, message="The model is not trained. Call train() first.")

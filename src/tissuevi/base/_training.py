@@ -117,7 +117,7 @@ def run_training(
     # scvi leaves a module in evaluation mode after training or loading it.
     model.module.train()
     # scvi would drop the metrics that an earlier training did not have, so we join them here.
-    history, was_trained = model.history_ or {}, model.is_trained_
+    history = model.history_ or {}
     model.history_, model.is_trained_ = None, False
     # A second training draws other noise than the first.
     seed = model.seed_ + 1_000_003 * (1 + len(history.get("train_loss", ())))
@@ -125,20 +125,14 @@ def run_training(
     # Lightning picks DDP for several devices anyway. Asked by name, scvi writes log files.
     if options.get("strategy") == "ddp":
         del options["strategy"]
-    try:
-        with seeded(seed), _quiet_lightning():
-            TrainRunner(model, plan, data, max_epochs, **options)()
-    finally:
-        for name, table in (model.history_ or {}).items():
-            joined = pd.concat([history.get(name), table.astype(float)], ignore_index=True)
-            history[name] = joined.rename_axis("epoch")
-        model.history_ = history
-        # A further training that fails or is interrupted leaves the model usable.
-        model.is_trained_ |= was_trained
-        model.module.eval()
+    with seeded(seed), _quiet_lightning():
+        TrainRunner(model, plan, data, max_epochs, **options)()
     if not all(tensor.isfinite().all() for tensor in model.module.state_dict().values()):
-        model.is_trained_ = False
         raise FloatingPointError(
-            "Training diverged: the weights are no longer finite. Make a new model and lower "
-            "the learning rate with train(plan_kwargs={'lr': ...})."
+            "Training diverged, and the model is as it was before. Lower the learning rate with "
+            "train(plan_kwargs={'lr': ...})."
         )
+    for name, table in (model.history_ or {}).items():
+        joined = pd.concat([history.get(name), table.astype(float)], ignore_index=True)
+        history[name] = joined.rename_axis("epoch")
+    model.history_ = history

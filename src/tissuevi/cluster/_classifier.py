@@ -14,6 +14,7 @@ from tissuevi._checks import check_key
 from tissuevi.pp._graph import Smoothing
 
 from ._kmeans import principal_axes
+from ._repeats import Repeats
 
 PENALTY = 1e-4
 # Directions with less than this share of the largest spread are not whitened fully. A rule that
@@ -48,7 +49,8 @@ class DomainClassifier:
     """A linear classifier over the embedding at several smoothing scales.
 
     The embedding is that in which a spot has `self_weight` beside each neighbour's 1.
-    `names` has one entry per class. Classes with the same name form one domain.
+    `names` has one entry per class. Classes with the same name form one domain. Without
+    `repeats`, the probabilities are those of the classifier itself.
     """
 
     self_weight: float
@@ -56,6 +58,12 @@ class DomainClassifier:
     slopes: np.ndarray
     intercepts: np.ndarray
     names: list[str]
+    repeats: Repeats | None
+
+    @classmethod
+    def undivided(cls, n_dimensions: int, self_weight: float) -> Self:
+        """With one domain for all."""
+        return cls(self_weight, [0], np.zeros((n_dimensions, 1)), np.zeros(1), ["0"], None)
 
     def logits(self, embedding: Tensor, smoothing: Smoothing) -> np.ndarray:
         """Spots × classes."""
@@ -69,7 +77,10 @@ class DomainClassifier:
     def probabilities(self, logits: np.ndarray) -> pd.DataFrame:
         """Spots × domains."""
         domain_of, domains = pd.factorize(pd.Index(self.names))
-        by_class = torch.tensor(logits).softmax(dim=1).numpy()
+        if self.repeats is None:
+            by_class = torch.tensor(logits).softmax(dim=1).numpy()
+        else:
+            by_class = self.repeats.chances(logits)
         return pd.DataFrame(by_class @ np.eye(len(domains))[domain_of], columns=domains)
 
     def labels(self, logits: np.ndarray) -> pd.Categorical:
@@ -80,9 +91,9 @@ class DomainClassifier:
     def only(self, classes: np.ndarray) -> Self:
         """With just these classes, named 0, 1, … in their order."""
         names = [str(number) for number in range(len(classes))]
-        return replace(
-            self, slopes=self.slopes[:, classes], intercepts=self.intercepts[classes], names=names
-        )
+        slopes, intercepts = self.slopes[:, classes], self.intercepts[classes]
+        repeats = self.repeats and self.repeats.only(classes)
+        return replace(self, slopes=slopes, intercepts=intercepts, names=names, repeats=repeats)
 
     def numbered_by_size(self, logits: np.ndarray) -> tuple[Self, pd.Categorical]:
         """With the classes that win any spot named 0, 1, … from the largest down, and labels."""

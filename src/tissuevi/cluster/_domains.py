@@ -8,7 +8,6 @@ from typing import Literal, get_args
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.metrics import adjusted_rand_score
 from torch import Generator, Tensor
 
 from tissuevi._checks import check_choice, check_count
@@ -23,7 +22,8 @@ from ._leiden import import_igraph, leiden_labels
 from ._mclust import import_r, mclust_responsibilities
 from ._mixture import discriminant, fit_mixture, ward_start
 from ._potts import spatial_mixtures
-from ._stability import choose_count, mean_agreement
+from ._repeats import Repeats
+from ._stability import agreements, choose_count, mean_agreement
 
 Method = Literal["consensus", "gmm", "mclust", "leiden"]
 
@@ -61,7 +61,8 @@ class DomainSearch:
 
     Clusters are fitted on the spots in `sample`, and their stability is measured on those in
     `probes`. `scale` gives the number of `smoothing` steps that suits a number of domains.
-    `own_values` describe each spot of the sample, with nothing of its neighbours in them.
+    `own_values` describe each spot of the sample, with nothing of its neighbours in them, and
+    `mixed_values` are their plain means over the neighbourhoods that the network attends to.
     """
 
     embedding: Tensor
@@ -70,6 +71,7 @@ class DomainSearch:
     smoothing: Smoothing
     sample: np.ndarray
     own_values: Tensor
+    mixed_values: Tensor
     probes: np.ndarray
     scale: Callable[[int], float]
     seed: int
@@ -103,69 +105,78 @@ class DomainSearch:
                 spatial_mixtures(view, n_dimensions, count, neighbors, rng, N_PROBE_STARTS)
                 for view, n_dimensions in zip(probes, DIMENSIONS, strict=True)
             ]
-            return mean_agreement(torch.cat(runs, dim=2).max(dim=1).indices, count)
+            return mean_agreement(torch.cat(runs, dim=2).max(dim=1).indices)
 
         counts = sorted({at_least, *(count for count in CANDIDATE_COUNTS if count <= at_most)})
         curve = pd.Series(map(stability, counts), pd.Index(counts, name="n_domains"))
         count = choose_count(curve.loc[at_least:])
 
-        fitted = self._fit_consensus(count, may_add=True)
-        count = len(fitted.names)
-        if count not in curve:
+        fitted = self.fit(count, method, may_add=True)
+        if (count := len(fitted.names)) not in curve:
             curve[count] = stability(count)
         table = curve.sort_index().to_frame("stability")
-        fitted = fitted if method == "consensus" else self.fit(count, method)
         return fitted, table.assign(chosen=table.index == count)
 
-    def _fit_consensus(self, n_domains: int, *, may_add: bool) -> DomainClassifier:
-        """Distinct structures get domains of their own: further ones if `may_add`.
+    def _consensus(
+        self, views: list[Tensor], n_domains: int, *, may_add: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The labels of the sample, and those of each jury.
 
-        Otherwise the least different domains merge to make room, if that fits the spots better.
+        Distinct structures get domains of their own: further ones if `may_add`. Otherwise the least
+        different domains merge to make room, if that fits the spots better.
         """
-        n_steps, neighbors = self.scale(n_domains), self._neighbors(self.sample)
+        neighbors, own_values = self._neighbors(self.sample), self.own_values.to(views[0])
+        n_pieces = min(max(2 * n_domains, MIN_PIECES), len(self.sample) // 2)
+        pieces = kmeans(views[0], n_pieces, 10, self._rng(), N_SEED_TRIALS)
+        groups = distinct_groups(own_values, pieces, neighbors, FAR_APART)
+
+        # Half of the mixtures see the inputs instead, which no seed has touched.
+        smoothing, n_steps = self.smoothing.among(self.sample), self.scale(n_domains)
+        plain = [smoothing(self.mixed_values.to(views[0]), share * n_steps) for share in SCALES]
+        votes = ensemble_votes([*views, *plain], n_domains, neighbors, self._rng())
+        consensus = Consensus(votes, n_domains, partial(smoothing, n_steps=n_steps), self._rng())
+        labels, juries = consensus.cut(n_domains)
+
+        def with_groups(labels: Tensor, juries: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            return split_by_groups(labels, groups), [split_by_groups(j, groups) for j in juries]
+
+        n_added = int(split_by_groups(labels, groups).max() - labels.max())
+        # Where every domain is distinct, the groups know their borders better than any smoothing.
+        options = [with_groups(labels, juries) if may_add else (labels, juries), (groups, [groups])]
+        if not may_add and 0 < n_added < n_domains:
+            options.append(with_groups(*consensus.cut(n_domains - n_added)))
+        if not may_add:
+            # Less distinct groups may only put right a map that nearly has them.
+            nearer = distinct_groups(own_values, pieces, neighbors, APART)
+            if agreements(torch.stack([labels, nearer], dim=1))[0, 1] >= NEARLY_ALIKE:
+                options.append((nearer, [nearer]))
+        options = [each for each in options if each[0].max() == options[0][0].max()]
+        return max(options, key=lambda option: explained(own_values, option[0]))
+
+    def fit(self, n_domains: int, method: Method, *, may_add: bool = False) -> DomainClassifier:
+        """Cluster the spots, and return the classifier that reproduces the clusters.
+
+        Whatever the method, the juries of the consensus stand in for repeats.
+        """
+        n_steps = self.scale(n_domains)
         steps = [0, *(share * n_steps for share in SCALES)]
         # The wider scales let a linear rule mimic the pull of the neighbours' labels.
         steps += [steps[-1] + n_more for n_more in WIDER_STEPS]
         views = self._diffused(steps, self.sample)
-
-        n_pieces = min(max(2 * n_domains, MIN_PIECES), len(self.sample) // 2)
-        pieces = kmeans(views[1], n_pieces, 10, self._rng(), N_SEED_TRIALS)
-        own_values = self.own_values.to(views[0])
-        groups = distinct_groups(own_values, pieces, neighbors, FAR_APART)
-
-        votes = ensemble_votes(views[1 : 1 + len(SCALES)], n_domains, neighbors, self._rng())
-        diffuse = partial(self.smoothing.among(self.sample), n_steps=n_steps)
-        consensus = Consensus(votes, n_domains, diffuse, self._rng())
-        labels = consensus.cut(n_domains)
-        split = split_by_groups(labels, groups)
-        n_added = int(split.max() - labels.max())
-        # Where every domain is distinct, the groups know their borders better than any smoothing.
-        options = [split if may_add else labels, groups]
-        if not may_add and 0 < n_added < n_domains:
-            options.append(split_by_groups(consensus.cut(n_domains - n_added), groups))
-        if not may_add:
-            # Less distinct groups may only put right a map that nearly has them.
-            nearer = distinct_groups(own_values, pieces, neighbors, APART)
-            if adjusted_rand_score(labels.cpu().numpy(), nearer.cpu().numpy()) >= NEARLY_ALIKE:
-                options.append(nearer)
-        options = [each for each in options if each.max() == options[0].max()]
-        labels = max(options, key=partial(explained, own_values))
-        return self._rule(steps, *logistic_regression(torch.cat(views, dim=1), labels))
-
-    def _rule(self, steps: list[float], slopes: Tensor, intercepts: Tensor) -> DomainClassifier:
-        """Over the embedding itself, from `slopes` over the views of it after these `steps`."""
+        labels, juries = self._consensus(views[1 : 1 + len(SCALES)], n_domains, may_add=may_add)
+        if method == "consensus":
+            points = torch.cat(views, dim=1)
+            slopes, intercepts = logistic_regression(points, labels)
+        else:
+            n_domains = int(labels.max()) + 1 if may_add else n_domains
+            points, steps = views[steps.index(n_steps)].double(), [n_steps]
+            slopes, intercepts = self._fit_without_coordinates(points, n_domains, method)
+        repeats = Repeats.fit(points.to(slopes) @ slopes + intercepts, juries)
+        # The rule is stored over the embedding itself.
         slopes = self.axes.to(slopes) @ slopes.view(len(steps), self.axes.shape[1], -1)
         weights, biases = (x.cpu().double().numpy() for x in (slopes.flatten(0, 1), intercepts))
         names = list(map(str, range(len(intercepts))))
-        return DomainClassifier(self.self_weight, steps, weights, biases, names)
-
-    def fit(self, n_domains: int, method: Method) -> DomainClassifier:
-        """Cluster the spots, and return the classifier that reproduces the clusters."""
-        if method == "consensus":
-            return self._fit_consensus(n_domains, may_add=False)
-        steps = [self.scale(n_domains)]
-        (points,) = self._diffused(steps, self.sample)
-        return self._rule(steps, *self._fit_without_coordinates(points.double(), n_domains, method))
+        return DomainClassifier(self.self_weight, steps, weights, biases, names, repeats)
 
     def _fit_without_coordinates(
         self, points: Tensor, n_domains: int, method: Method

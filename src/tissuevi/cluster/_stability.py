@@ -12,16 +12,21 @@ PRICE = 0.2
 FEW, AGREEMENT_OF_FEW = 3, 0.8
 
 
-def mean_agreement(labels: Tensor, n_clusters: int) -> float:
-    """The mean adjusted Rand index over all pairs of columns of `labels`."""
-    n_spots, n_runs = labels.shape
-    indicators = F.one_hot(labels, n_clusters).flatten(1).float()
-    tables = (indicators.T @ indicators).double().view(n_runs, n_clusters, n_runs, n_clusters)
+def agreements(labels: Tensor, sizes: Tensor | None = None) -> Tensor:
+    """The adjusted Rand index of each pair of columns. A row stands for `sizes` spots, or one."""
+    sizes = torch.ones_like(labels[:, 0]) if sizes is None else sizes
+    indicators = F.one_hot(labels).float()
+    tables = torch.einsum("ira,isb->rasb", indicators * sizes[:, None, None], indicators).double()
     together = (tables * (tables - 1)).sum(dim=(1, 3))
-    own = together.diagonal()
+    own, n_spots = together.diagonal(), sizes.sum()
     chance = own[:, None] * own / (n_spots * (n_spots - 1))
-    index = (together - chance) / ((own[:, None] + own) / 2 - chance).clamp(min=1e-9)
-    return float(index[~torch.eye(n_runs, dtype=torch.bool, device=index.device)].mean())
+    return (together - chance) / ((own[:, None] + own) / 2 - chance).clamp(min=1e-9)
+
+
+def mean_agreement(labels: Tensor) -> float:
+    """The mean adjusted Rand index over all pairs of columns of `labels`."""
+    others = ~torch.eye(labels.shape[1], dtype=torch.bool, device=labels.device)
+    return float(agreements(labels)[others].mean())
 
 
 def choose_count(stability: pd.Series) -> int:

@@ -225,22 +225,17 @@ class SpatialConvVAE(PatternModel):
             self.module, patience if stops_early else None, **(plan_kwargs or {})
         )
 
-        if isinstance(self.module.network, OffsetNetwork) and not self.is_trained_:
-            start_from_components(self.module.network, counts[np.sort(data.train_idx)])
-        self.modules_ = None
         hardware = {"accelerator": accelerator, "devices": devices}
         hardware |= {key: trainer_kwargs.pop(key) for key in _HARDWARE if key in trainer_kwargs}
         trainer_kwargs.setdefault("check_val_every_n_epoch", 1 if len(data.val_idx) else None)
-        run_training(self, plan, data, max_epochs, **hardware, **trainer_kwargs)
-        if recipe.denoiser_steps:
-            pairs = SplitCountsDataModule(counts, held_out)
-            run_training(
-                self,
-                DenoiserTrainingPlan(self.module),
-                pairs,
-                pairs.epochs_for(recipe.denoiser_steps),
-                **hardware,
-            )
+        with self._retraining("modules_"):
+            if isinstance(self.module.network, OffsetNetwork) and not self.is_trained_:
+                start_from_components(self.module.network, counts[np.sort(data.train_idx)])
+            run_training(self, plan, data, max_epochs, **hardware, **trainer_kwargs)
+            if recipe.denoiser_steps:
+                pairs = SplitCountsDataModule(counts, held_out)
+                n_epochs = pairs.epochs_for(recipe.denoiser_steps)
+                run_training(self, DenoiserTrainingPlan(self.module), pairs, n_epochs, **hardware)
         self.train_indices, self.validation_indices = by_name[data.train_idx], by_name[data.val_idx]
 
     def get_latent_representation(

@@ -56,17 +56,18 @@ class SpotData:
     places: Places
     features: Features
     reliability: np.ndarray
+    novelty: np.ndarray
     self_weight: float
     embeddings: dict[tuple, torch.Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, places: Places, modalities: list[Modality], recipe: Recipe) -> Self:
         """Apply the fitted preprocessing."""
-        features, depth = network_inputs(modalities, places)
+        features, depth, novelty = network_inputs(modalities, places)
         reliability = np.ones_like(depth)
         if recipe.reliable_depth:
             reliability = (depth / recipe.reliable_depth).clip(1e-3, 1)
-        return cls(places, features, reliability, recipe.self_weight)
+        return cls(places, features, reliability, novelty, recipe.self_weight)
 
     @cached_property
     def graph(self) -> sparse.csr_array:

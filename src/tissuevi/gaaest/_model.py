@@ -15,10 +15,12 @@ from tissuevi._checks import check_choice, check_count, positions_of
 from tissuevi._inputs import Data, DataType, Tissue, checksum, modality_names
 from tissuevi._tables import empty_table
 from tissuevi.base import run_training
-from tissuevi.cluster import DomainClassifier
+from tissuevi.cluster import DomainClassifier, Repeats
+from tissuevi.pp._batch_biology import Plausibility
 from tissuevi.pp._batches import BatchCorrection, Matching
 from tissuevi.pp._features import Components, Effects, FeatureMap
 from tissuevi.pp._graph import Neighborhoods
+from tissuevi.pp._novelty import KnownTissue
 
 from ._data import SpotData, SpotDataModule
 from ._domains import DomainModel
@@ -81,9 +83,12 @@ class GAAEST(DomainModel):
         "features": FeatureMap,
         "batch_correction": BatchCorrection,
         "batch_matching": Matching,
+        "batch_plausibility": Plausibility,
+        "known_tissue": KnownTissue,
         "batch_effects": Effects,
         "components": Components,
         "domain_rule": DomainClassifier,
+        "repeats": Repeats,
     }
 
     def __init__(
@@ -215,6 +220,8 @@ class GAAEST(DomainModel):
     ) -> None:
         """Train the network, or go on training it. Domains found earlier are discarded.
 
+        If the training fails or is interrupted, the model and its domains stay as they were.
+
         Parameters
         ----------
         max_epochs
@@ -233,19 +240,13 @@ class GAAEST(DomainModel):
         plan = GAAESTTrainingPlan(self.module, **(plan_kwargs or {}))
         data = SpotDataModule(self._spot_data(None), self.recipe_, self.modalities_[0], batch_size)
         max_epochs = data.epochs_for(self.recipe_.n_steps) if max_epochs is None else max_epochs
-        if not self.is_trained_ and isinstance(inputs := data.data.features, torch.Tensor):
-            counts = data.counts and data.counts.to(self.device)
-            self.module.start_from(inputs[data.counted].to(self.device), counts)
         hardware = {"accelerator": accelerator, "devices": devices}
-        domains = self.classifier_, self.stability_
-        self.classifier_ = self.stability_ = self.module.clusters.centroids = None
-        try:
+        with self._retraining("classifier_", "stability_"):
+            if not self.is_trained_ and isinstance(inputs := data.data.features, torch.Tensor):
+                counts = data.counts and data.counts.to(self.device)
+                self.module.start_from(inputs[data.counted].to(self.device), counts)
+            self.module.clusters.centroids = None
             run_training(self, plan, data, max_epochs, **hardware, **trainer_kwargs)
-        except (TypeError, ValueError):
-            # A mistyped argument changes no weight, so the domains and their names still hold.
-            if plan.global_step == 0:
-                self.classifier_, self.stability_ = domains
-            raise
 
     @torch.no_grad()
     def _latent(self, data: SpotData, batch_size: int | None = None) -> torch.Tensor:

@@ -2,21 +2,24 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from math import ceil
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from tissuevi._inputs import Expression, Groups, Tissue, checksum, gene_identifiers, members
+from tissuevi._inputs import Expression, Groups, Tissue, gene_identifiers, members
 from tissuevi._sparse import ShiftedSparse
 from tissuevi.pp._autocorrelation import measure_smoothing
-from tissuevi.pp._batches import N_MATCHED_COMPONENTS, BatchCorrection, Matching
+from tissuevi.pp._batches import BatchCorrection, Matching
 from tissuevi.pp._features import Components, Effects, FeatureMap, Logged
 from tissuevi.pp._graph import among
+from tissuevi.pp._novelty import N_FURTHER_AXES, N_KNOWN_AXES, KnownTissue
 from tissuevi.pp._pool_size import pool_size_for
-from tissuevi.pp._shared_genes import shared_genes
+from tissuevi.pp._shared_genes import padded_genes, shared_genes
 from tissuevi.pp._tiling import Tiling
 
 from ._layers import Features
@@ -31,7 +34,14 @@ MIN_FITTED_SPOTS = 8000
 PATCH_SIZE = 64
 # Pools are sized so that regions span several of them, but single cells make adjacent ones alike.
 MIN_POOLED_SMOOTHING = 2
-N_IDENTIFYING_SPOTS = 100
+
+
+class Inputs(NamedTuple):
+    """What the network sees of each place, its library size over the typical one, its novelty."""
+
+    features: Features
+    depth: np.ndarray
+    novelty: np.ndarray
 
 
 def _sample_of(
@@ -49,22 +59,27 @@ def _sample_of(
     return logged, among(places.graph, spots)
 
 
-def _parts(tissue: Tissue) -> list[np.ndarray]:
-    """The spots of each section, or of each batch within it."""
+def _parts(
+    expression: Expression, features: FeatureMap, tissue: Tissue
+) -> Iterator[tuple[np.ndarray, int]]:
+    """The spots of each section or batch within it, and a checksum that no order or name alters."""
     batches = tissue.batches or tissue.sections
-    return members(batches.codes * len(tissue.sections.names) + tissue.sections.codes)
+    digests = expression.digests(features.locate(expression.var)[features.selected])
+    for spots in members(batches.codes * len(tissue.sections.names) + tissue.sections.codes):
+        yield spots, int(np.sum(digests[spots] * (digests[spots] >> 32)) >> 1)
 
 
 @dataclass
 class Modality:
     """The fitted preprocessing of one modality. Its inputs are multiplied by `weight`.
 
-    Without `batches`, other sections are taken as they come.
+    Without `batches`, other sections are taken as they come; without `known`, none is novel.
     """
 
     features: FeatureMap
     batches: BatchCorrection | None
     components: Components | None
+    known: KnownTissue | None
     weight: float = 1.0
 
     @classmethod
@@ -87,9 +102,9 @@ class Modality:
             scaling=recipe.gene_scaling,
         )
         logged = features.logged(values, features.locate(expression.var))
-        matching = Matching()
+        matching, n_components = Matching(), recipe.n_components or N_KNOWN_AXES + N_FURTHER_AXES
         centred = matching.centred(features, logged, groups)
-        within = Components.fit(centred, recipe.n_components or N_MATCHED_COMPONENTS)
+        within = Components.fit(centred, n_components)
         batches = tissue.batches or Groups(np.zeros(tissue.n_spots, np.intp), [""])
         named = zip(batches.names, members(batches.codes), strict=True)
         each: Iterable = (
@@ -99,61 +114,76 @@ class Modality:
         if len(batches.names) == 1:
             each = [(batches.names[0], logged, graph)]
         correction = BatchCorrection.fit(features, within, each, matching)
-        fitted = cls(features, correction, None)
-        for own in _parts(tissue):
-            row = correction.names.index(batches.names[batches.codes[own[0]]])
-            correction.sections[fitted._identity(own, expression, tissue)] = row
+        for own, checksum in _parts(expression, features, tissue):
+            batch = batches.names[batches.codes[own[0]]]
+            correction.sections[checksum] = correction.names.index(batch)
+        genes, components = centred, within
+        if len(batches.names) > 1:
+            rows = pd.Index(correction.names).get_indexer(batches.names)[batches.codes[spots]]
+            genes = features.standardize(logged, correction.effects, rows)
+            components = Components.fit(genes, n_components)
+        known = KnownTissue.fit(features, genes, components, graph)
         if recipe.n_components is None:
-            return fitted, None
-        if len(batches.names) == 1:
-            genes, fitted.components = centred, within
-        else:
-            effects, groups = fitted._effects(expression, places)
-            genes = features.standardize(logged, effects, groups[spots])
-            fitted.components = Components.fit(genes, recipe.n_components)
-        return fitted, fitted.components.transform(genes)
+            return cls(features, correction, None, known), None
+        return cls(features, correction, components, known), components.transform(genes)
 
     @property
     def n_inputs(self) -> int:
         """The number of components or, without them, of genes."""
         return len(self.features.selected if self.components is None else self.components.unit)
 
-    def _identity(self, spots: np.ndarray, expression: Expression, tissue: Tissue) -> int:
-        """A checksum of a section's size and leftmost spots, whatever their names and order."""
-        x = tissue.coordinates[spots, 0]
-        left = spots[x <= np.quantile(x, min(N_IDENTIFYING_SPOTS / len(x), 1), method="lower")]
-        counts = self.counts(expression, left).numpy()[np.lexsort(tissue.coordinates[left].T)]
-        return checksum(counts, np.array(len(spots)))
+    def _new_section(
+        self, spots: np.ndarray, expression: Expression, places: Places
+    ) -> tuple[Effects, np.ndarray]:
+        """The effect of a section that was not trained on, and its distances from the known."""
+        features, batches, tissue = self.features, self.batches, places.tissue
+        matching = Matching() if batches is None else batches.matching
+        logged, graph = _sample_of(spots, expression, features, places, matching)
+        section = tissue.sections.names[tissue.sections.codes[spots[0]]]
+        batch = tissue.batches and tissue.batches.names[tissue.batches.codes[spots[0]]]
+        lowest = np.abs(features.mean) if batches is None else batches.lowest_means(features)
+        is_padded = padded_genes(abs(logged.values).sum(axis=0), lowest * logged.is_present)
+        if is_padded.any():
+            how = f"missing or zero throughout {repr(section) if section else 'the section'}"
+            features.check_missing(is_padded | ~logged.is_present, how, warn=True)
+            logged.is_present &= ~is_padded
+        effect, foreign = Effects.none(len(lowest)), 0.0
+        if batches is not None and batch in batches.names:
+            effect = batches.known(batches.names.index(batch))
+        elif batches is not None:
+            effect, foreign = batches.estimate(features, section, logged, graph)
+        effect.shifts = np.where(is_padded, features.mean, effect.shifts)
+        if self.known is None:
+            return effect, np.zeros(len(spots))
 
-    def _effects(self, expression: Expression, places: Places) -> tuple[Effects | None, np.ndarray]:
-        """The stored effect of each known batch, an estimate for each new section, and whose."""
-        tissue, groups = places.tissue, np.zeros(places.tissue.n_spots, np.intp)
-        if self.batches is None:
-            return None, groups
-        found: list[Effects] = []
-        for spots in _parts(tissue):
-            groups[spots] = len(found)
-            name = tissue.batches and tissue.batches.names[tissue.batches.codes[spots[0]]]
-            if name in self.batches.names:
-                found.append(self.batches.known(self.batches.names.index(name)))
-            elif (identity := self._identity(spots, expression, tissue)) in self.batches.sections:
-                found.append(self.batches.known(self.batches.sections[identity]))
+        axes = self.known.axes_for(features.standardize(logged, effect))
+        columns, scores = features.locate(expression.var), []
+        for run in np.array_split(spots, ceil(len(spots) / matching.max_spots)):
+            genes = features.standardize(features.logged(expression.rows(run), columns), effect)
+            scores.append(genes @ axes)
+        distances = self.known.distances(torch.cat(scores), among(places.graph, spots))
+        # The correction would hide that the section as a whole is another kind of tissue.
+        return effect, np.maximum(distances, foreign**2)
+
+    def transform(self, expression: Expression, places: Places) -> Inputs:
+        """Each section is taken alone. Those of the training data have no novelty."""
+        features, components, n_places = self.features, self.components, places.tissue.n_spots
+        columns, groups = features.locate(expression.var, warn=True), np.zeros(n_places, np.intp)
+        found, distances = [], np.zeros(n_places)
+        for number, (spots, checksum) in enumerate(_parts(expression, features, places.tissue)):
+            if self.batches is not None and checksum in self.batches.sections:
+                effect = self.batches.known(self.batches.sections[checksum])
             else:
-                sample = _sample_of(spots, expression, self.features, places, self.batches.matching)
-                found.append(self.batches.estimate(self.features, *sample))
-        gains, shifts = np.vstack([e.gains for e in found]), np.vstack([e.shifts for e in found])
-        return Effects(gains, shifts), groups
-
-    def transform(self, expression: Expression, places: Places) -> tuple[Features, np.ndarray]:
-        """The inputs of all spots, and each spot's library size over the typical one."""
-        features, components = self.features, self.components
-        columns = features.locate(expression.var, warn=True)
-        effects, groups = self._effects(expression, places)
+                effect, distances[spots] = self._new_section(spots, expression, places)
+            groups[spots] = number
+            found.append(effect)
+        effects = Effects(np.vstack([e.gains for e in found]), np.vstack([e.shifts for e in found]))
+        novelty = distances / (1 + distances)
         if components is None:
-            logged = features.logged(expression.rows(np.arange(len(groups))), columns)
-            return features.standardize(logged, effects, groups), logged.depth
+            logged = features.logged(expression.rows(np.arange(n_places)), columns)
+            return Inputs(features.standardize(logged, effects, groups), logged.depth, novelty)
 
-        scores, depth = torch.empty(len(groups), self.n_inputs), np.empty(len(groups))
+        scores, depth = torch.empty(n_places, self.n_inputs), np.empty(n_places)
 
         def fill(spots: slice, values: sparse.csr_array) -> None:
             logged = features.logged(values, columns)
@@ -161,7 +191,7 @@ class Modality:
             scores[spots], depth[spots] = components.transform(genes), logged.depth
 
         expression.by_block(fill)
-        return scores, depth
+        return Inputs(scores, depth, novelty)
 
     def counts(self, expression: Expression, spots: np.ndarray) -> Tensor:
         """The ascending `spots` × the model's genes, as measured."""
@@ -215,15 +245,13 @@ def fit_preprocessing(
     return recipe, list(_balanced(fitted, recipe.whitening)), places
 
 
-def network_inputs(modalities: Sequence[Modality], places: Places) -> tuple[Features, np.ndarray]:
-    """All modalities side by side, and each spot's depth in the one that saw it best."""
+def network_inputs(modalities: Sequence[Modality], places: Places) -> Inputs:
+    """All modalities side by side, with the largest depth and novelty that any of them gives."""
     pairs = zip(modalities, places.tissue.modalities, strict=True)
-    parts, depths = zip(
-        *(modality.transform(data, places) for modality, data in pairs), strict=True
-    )
-    weights = [modality.weight for modality in modalities]
-    if len(parts) == 1:
-        return parts[0], depths[0]
-    if isinstance(parts[0], ShiftedSparse):
-        return ShiftedSparse.side_by_side(parts, weights), np.max(depths, axis=0)
-    return torch.cat(list(map(torch.mul, parts, weights)), dim=1), np.max(depths, axis=0)
+    parts, depths, novelties = zip(*(m.transform(data, places) for m, data in pairs), strict=True)
+    weights, features = [modality.weight for modality in modalities], parts[0]
+    if len(parts) > 1 and isinstance(features, ShiftedSparse):
+        features = ShiftedSparse.side_by_side(parts, weights)
+    elif len(parts) > 1:
+        features = torch.cat(list(map(torch.mul, parts, weights)), dim=1)
+    return Inputs(features, np.max(depths, axis=0), np.max(novelties, axis=0))

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from tissuevi import _constants as keys
 from tissuevi._checks import check_key
 from tissuevi._inputs import Data
+from tissuevi._runs import read_confidence
 from tissuevi.tl import domain_composition
 
 from ._canvas import MAX_COLUMNS, Canvas, as_text, one_or_all, panels
@@ -71,13 +72,11 @@ def confidence(
     sample_key: str | None = None,
     ax: Axes | None = None,
 ) -> Axes | list[Axes]:
-    """Map how sure the model is of each spot's domain. The arguments are those of `domains`."""
+    """Map the chance that a repeat agrees on each spot. The arguments are those of `domains`."""
     canvas = Canvas.of(adata, key, spatial_key, sample_key, image_key)
-    column = key + keys.CONFIDENCE_SUFFIX
-    check_key("key", column, canvas.table.obs, "adata.obs")
-    maps = canvas.table.obs[column].to_frame("confidence")
-    style = {"cmap": "viridis", "clim": (0.3, 1)}
-    return one_or_all(canvas.draw_maps(maps, "probability of the domain", lambda _: style, ax))
+    maps = pd.DataFrame({"confidence": read_confidence(canvas.table, key)}, canvas.table.obs_names)
+    style = {"cmap": "viridis", "clim": (0, 1)}
+    return one_or_all(canvas.draw_maps(maps, "chance that a repeat agrees", lambda _: style, ax))
 
 
 def composition(

@@ -10,6 +10,7 @@ from sklearn.preprocessing import normalize
 from tissuevi import _constants as keys
 from tissuevi._checks import check_key, positions_of
 from tissuevi._inputs import Data, gene_identifiers
+from tissuevi._runs import run_setting
 from tissuevi.convvae import SpatialConvVAE
 from tissuevi.tl import gamma_poisson_denoise
 
@@ -94,7 +95,8 @@ def gene_embedding(adata: Data, key: str = keys.SPATIAL, *, ax: Axes | None = No
     if len(genes) < 4:
         raise ValueError(f"Only {len(genes)} genes have a pattern, too few to draw an embedding.")
     layout = TSNE(perplexity=min(30, len(genes) / 4), max_iter=500, init="random", random_state=0)
-    points = layout.fit_transform(normalize(adata.varm[keys.GENE_LATENT][genes]))
+    latent = adata.varm[run_setting(adata, key, "use_rep", keys.GENE_LATENT)]
+    points = layout.fit_transform(normalize(latent[genes]))
 
     (ax,) = panels(1, ax)
     colors = category_colors(adata, column, labels)

@@ -78,6 +78,11 @@ class Effects:
     gains: np.ndarray
     shifts: np.ndarray
 
+    @classmethod
+    def none(cls, n_genes: int) -> Self:
+        """Of one group that stays as it is."""
+        return cls(np.ones((1, n_genes), np.float32), np.zeros((1, n_genes), np.float32))
+
 
 @dataclass
 class FeatureMap:
@@ -170,8 +175,13 @@ class FeatureMap:
     def locate(self, var: pd.DataFrame, *, warn: bool = False) -> np.ndarray:
         """The column of each training gene in other data, or -1. Refuses too many gaps."""
         columns = gene_identifiers(var).get_indexer(self.genes)
-        missing = self.model_genes[columns[self.selected] < 0]
-        message = f"{len(missing)} of the model's {len(self.selected)} genes are missing"
+        self.check_missing(columns[self.selected] < 0, "missing", warn=warn)
+        return columns
+
+    def check_missing(self, is_missing: np.ndarray, how: str, *, warn: bool) -> None:
+        """Refuse data that lacks too many of the model's genes."""
+        missing = self.model_genes[is_missing]
+        message = f"{len(missing)} of the model's {len(self.selected)} genes are {how}"
         if len(missing) > MAX_MISSING_SHARE * len(self.selected):
             raise ValueError(
                 f"{message}: {preview(missing)}. At most {MAX_MISSING_SHARE:.0%} may be. Name the "
@@ -179,7 +189,6 @@ class FeatureMap:
             )
         if warn and len(missing):
             warnings.warn(f"{message} and count as average: {preview(missing)}.", stacklevel=2)
-        return columns
 
     def logged(self, values: sparse.csr_array, columns: np.ndarray) -> Logged:
         """The model's genes in some spots, where `columns` comes from `locate`."""
@@ -198,7 +207,7 @@ class FeatureMap:
     ) -> ShiftedSparse:
         """Scale the genes, after correcting each spot by its group's row of `effects`."""
         values, limit = logged.values, np.inf if self.target_sum is None else self.clip
-        effects = effects or Effects(np.ones_like(self.mean)[None], np.zeros_like(self.mean)[None])
+        effects = effects or Effects.none(len(self.mean))
         groups = np.zeros(values.shape[0], np.intp) if groups is None else groups
         slopes = (effects.gains / self.scale * logged.is_present).ravel()
         unclipped = (effects.shifts - self.mean) / self.scale * logged.is_present

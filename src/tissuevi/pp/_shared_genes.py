@@ -9,6 +9,8 @@ from tissuevi._inputs import Expression, Tissue, gene_identifiers, members
 
 # A gene is lost in a section if it has no count where this many were to be expected.
 MIN_EXPECTED = 20
+# Among many lost genes, so few expected counts are enough.
+UNLIKELY_ZERO = 3
 # More lost genes than this share are no biology.
 MAX_LOST_SHARE = 0.02
 # In another kind of tissue, more genes fall below this share of what was expected than to zero.
@@ -29,6 +31,25 @@ def _regions(tissue: Tissue) -> np.ndarray:
     return regions
 
 
+def _has_gaps(totals: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Whether a section lacks more genes than biology explains. Genes run along the last axis."""
+    is_expected = expected >= MIN_EXPECTED
+    n_lost = (is_expected & (totals == 0)).sum(axis=-1)
+    n_faint = (is_expected & (totals > 0) & (totals < FAINT_SHARE * expected)).sum(axis=-1)
+    return n_lost > np.maximum(MAX_LOST_SHARE * is_expected.sum(axis=-1), n_faint).clip(min=2)
+
+
+def padded_genes(totals: np.ndarray, lowest: np.ndarray) -> np.ndarray:
+    """Which genes a new section never measured, from their `totals` in it.
+
+    `lowest` is in proportion to the least that each gene has in any part of the known tissue.
+    """
+    if not (is_known := (totals > 0) & (lowest > 0)).any():
+        return np.zeros(len(totals), dtype=bool)
+    expected = lowest * np.median(totals[is_known] / lowest[is_known])
+    return (totals == 0) & (expected >= UNLIKELY_ZERO) & _has_gaps(totals, expected)
+
+
 def shared_genes(expression: Expression, tissue: Tissue) -> np.ndarray:
     """Which genes to use: all, unless the sections were joined on the union of their genes.
 
@@ -44,10 +65,7 @@ def shared_genes(expression: Expression, tissue: Tissue) -> np.ndarray:
     totals = counts.sum(axis=1)
     sizes = totals.sum(axis=1, keepdims=True)
     rates = (totals / sizes.clip(min=1e-9) * counts.all(axis=1)).max(axis=0)
-    is_expected = rates * sizes >= MIN_EXPECTED
-    n_lost = (is_expected & (totals == 0)).sum(axis=1)
-    n_faint = (is_expected & (totals > 0) & (totals < FAINT_SHARE * rates * sizes)).sum(axis=1)
-    has_gaps = n_lost > np.maximum(MAX_LOST_SHARE * is_expected.sum(axis=1), n_faint).clip(min=2)
+    has_gaps = _has_gaps(totals, rates * sizes)
     has_gaps &= np.bincount(tissue.sections.codes) >= MIN_JUDGED_SPOTS
     is_shared = totals[has_gaps].all(axis=0)
     if has_gaps.any():

@@ -7,7 +7,6 @@ from mudata import MuData
 
 from tissuevi import _constants as keys
 from tissuevi._inputs import Data
-from tissuevi._runs import record_run
 from tissuevi.cluster import Method, check_request
 from tissuevi.gaaest import GAAEST
 
@@ -34,8 +33,7 @@ def spatial_domains(
     ----------
     adata
         An AnnData or MuData. Gains `obs[key_added]`, `obs[key_added + "_confidence"]`,
-        `obsm["X_gaaest"]` and `uns[key_added + "_params"]`, which tells plots and markers the keys
-        given here; also `uns[key_added + "_stability"]` if the count is chosen automatically.
+        `obsm["X_gaaest"]` and the rest that `GAAEST.annotate` lists.
     n_domains, method
         See `GAAEST.find_domains`.
     key_added
@@ -56,21 +54,6 @@ def spatial_domains(
         GAAEST.setup_anndata(data, *setup)
     model = GAAEST(data, **model_kwargs)
     model.train(**(train_kwargs or {}))
-    domains = model.find_domains(n_domains, method=method)
-    probabilities = model.predict(soft=True).to_numpy()
-
-    adata.obs[key_added] = domains.array
-    adata.obs[key_added + keys.CONFIDENCE_SUFFIX] = probabilities.max(axis=1)
-    adata.obsm[keys.SPOT_LATENT] = model.get_latent_representation()
-    slots = {"spatial_key": spatial_key, "sample_key": sample_key or batch_key}
-    record_run(adata, key_added, **slots)
-    for part, expression in zip(model._modalities(adata), model._tissue().modalities, strict=True):
-        record_run(part, key_added, **slots, layer=expression.layer, data_type=expression.data_type)
-    # Colours or a curve left by an earlier run would describe other domains.
-    for suffix in (keys.COLORS_SUFFIX, keys.STABILITY_SUFFIX):
-        adata.uns.pop(key_added + suffix, None)
-    if model.stability_ is not None:
-        adata.uns[key_added + keys.STABILITY_SUFFIX] = model.stability_.reset_index().to_dict(
-            "list"
-        )
+    model.find_domains(n_domains, method=method)
+    model._annotate(adata, None, key_added)
     return model

@@ -7,7 +7,7 @@ from mudata import MuData
 from tissuevi import _constants as keys
 from tissuevi._checks import check_count
 from tissuevi._inputs import Data, gene_identifiers, one_modality
-from tissuevi._runs import record_run
+from tissuevi._runs import free_key, record_run
 from tissuevi.convvae import SpatialConvVAE
 from tissuevi.convvae._grid import GridKind
 from tissuevi.convvae._significance import FDR
@@ -35,6 +35,7 @@ def gene_patterns(
     adata
         Gains `varm["X_convvae"]`; the `var` columns `key_added` + `"_score"`, `"_pval"`, `"_qval"`
         and `"_module"`; `obsm[key_added + "_module_scores"]`; and `uns[key_added + "_params"]`.
+        If another key's run holds the latent's place, it goes to `"X_convvae_" + key_added`.
     n_modules
         See `SpatialConvVAE.find_modules`.
     key_added
@@ -63,11 +64,14 @@ def gene_patterns(
     patterned = gene_identifiers(target.var)[genes["qval"].to_numpy() <= FDR]
     modules = model.find_modules(n_modules, gene_list=patterned)
 
+    latent_key = free_key(target, key_added, keys.GENE_LATENT, keys.SCORE_SUFFIX, target.var)
     for name, column in genes.items():
         target.var[f"{key_added}_{name}"] = column.to_numpy()
     target.var[key_added + keys.MODULE_SUFFIX] = modules.array
-    target.varm[keys.GENE_LATENT] = model.get_latent_representation()
+    target.varm[latent_key] = model.get_latent_representation()
     target.obsm[key_added + keys.MODULE_SCORES_SUFFIX] = model.get_module_scores()
-    record_run(target, key_added, spatial_key=spatial_key, sample_key=sample_key)
+    record_run(
+        target, key_added, spatial_key=spatial_key, sample_key=sample_key, use_rep=latent_key
+    )
     target.uns.pop(key_added + keys.MODULE_SUFFIX + keys.COLORS_SUFFIX, None)
     return model

@@ -9,6 +9,7 @@ from sklearn import metrics
 from tissuevi import _constants as keys
 from tissuevi._checks import check_key
 from tissuevi._inputs import Data, spot_table
+from tissuevi._runs import run_setting
 
 # The silhouette compares all pairs, so larger data is scored on a sample of this size.
 MAX_SILHOUETTE_SPOTS = 10_000
@@ -33,7 +34,7 @@ def domain_metrics(
     key: str = keys.DOMAIN,
     reference_key: str | None = None,
     *,
-    use_rep: str = keys.SPOT_LATENT,
+    use_rep: str | None = None,
 ) -> pd.Series:
     """Score domains against reference labels or, without any, by how well they separate.
 
@@ -48,7 +49,7 @@ def domain_metrics(
     reference_key
         The `obs` column of reference labels.
     use_rep
-        The embedding in `obsm`, used when there is no reference.
+        The embedding in `obsm`, used when there is no reference. By default that of the run.
 
     Returns
     -------
@@ -65,6 +66,7 @@ def domain_metrics(
         pair = reference[labelled], found[labelled]
         return pd.Series({name: score(*pair) for name, score in _AGREEMENT.items()})
 
+    use_rep = use_rep or run_setting(adata, key, "use_rep", keys.SPOT_LATENT)
     check_key("use_rep", use_rep, adata.obsm, "adata.obsm")
     if found.max() < 1:
         raise ValueError(f"adata.obs[{key!r}] needs at least two domains to be scored.")

@@ -22,13 +22,13 @@ CHECK = "components"
 SETS = ("labelled", "tissues")
 # Other values of the clustering's settings, for the choice with a group left out.
 RIVALS = {
-    "full pull": {"cluster._potts.PULL_WEIGHT": 1},
-    "weak pull": {"cluster._potts.PULL_WEIGHT": 0.25},
-    "no size prior": {"cluster._potts.SIZE_WEIGHT": 0},
-    "full size prior": {"cluster._potts.SIZE_WEIGHT": 1},
-    "no shrinkage": {"cluster._potts.SHRINKAGES": (0,)},
-    "more dimensions": {"cluster._consensus.DIMENSIONS": (12, 20, 30)},
-    "less smoothing": {"gaaest._domains.SPOTS_PER_STEP": 160},
+    "full pull": {"gaaest.domains._potts.PULL_WEIGHT": 1},
+    "weak pull": {"gaaest.domains._potts.PULL_WEIGHT": 0.25},
+    "no size prior": {"gaaest.domains._potts.SIZE_WEIGHT": 0},
+    "full size prior": {"gaaest.domains._potts.SIZE_WEIGHT": 1},
+    "no shrinkage": {"gaaest.domains._potts.SHRINKAGES": (0,)},
+    "more dimensions": {"gaaest.domains._consensus.DIMENSIONS": (12, 20, 30)},
+    "less smoothing": {"gaaest.domains._analysis.SPOTS_PER_STEP": 160},
 }
 
 
@@ -62,8 +62,8 @@ def default_preset(adata, n_domains, seed):
 
 def with_components(model, n_domains):
     """The same clustering of the leading input components, mixed as by uniform attention."""
-    data, module = model._spot_data(None), model.module
-    scores = (data.features.numpy() * model.modalities_[0].components.unit)[:, :32]
+    data, module = model._inputs(None), model.module
+    scores = (data.features.numpy() * model.preprocessor_.modalities[0].components.unit)[:, :32]
     latent = torch.tensor(data.graph @ scores / data.graph.sum(axis=1)[:, None]).float()
     with (
         mock.patch.object(model, "_latent", return_value=latent),

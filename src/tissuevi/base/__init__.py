@@ -1,12 +1,7 @@
-"""What the models share: data registration, training and saving."""
+"""What the models share: the scvi-tools registry, training and saving."""
 
-from ._model import TissueModel
-from ._training import TissueDataModule, TissuePlan, run_training, seeded
-
-__all__ = [
-    "TissueDataModule",
-    "TissueModel",
-    "TissuePlan",
-    "run_training",
-    "seeded",
-]
+from ._manager import reading_once
+from ._model import Indices, TissueModel, flat_view, with_choices
+from ._storage import Stage
+from ._training import Split, TissueDataModule, run_training
+from ._training_plan import TissuePlan, seeded

@@ -1,26 +1,42 @@
-"""The entries of the scvi-tools registry."""
+"""The fields of the scvi-tools registry. Each reads and checks one input.
 
+scvi's own fields rewrite the user's matrix, tie a model to one order of the genes and cannot point
+into `obsp`.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
 from typing import Any, Self
 
-from anndata import AnnData
+import numpy as np
+from rich.table import Table
+from rich.text import Text
+from scipy import sparse
 from scvi import REGISTRY_KEYS
 from scvi.data.fields import BaseAnnDataField
 
-from tissuevi._inputs import Data
+from tissuevi.data import (
+    Data,
+    DataType,
+    Expression,
+    Groups,
+    one_modality,
+    read_coordinates,
+    read_expression,
+    read_graph,
+    read_groups,
+    spot_table,
+)
 
 
-class LocationField(BaseAnnDataField):
-    """Records where in an AnnData an input lies.
+@dataclass
+class TissueField(BaseAnnDataField):
+    """An input that lies at `attr_name[attr_key]`, in the modality `mod_key` if there is one."""
 
-    scvi's own fields rewrite the user's matrix, tie a model to one gene order and cannot point
-    into `obsp`. These leave all checks to `read_tissue`, which sees the inputs together.
-    """
-
-    def __init__(
-        self, registry_key: str, attr_name: str, attr_key: str | None, mod_key: str | None = None
-    ) -> None:
-        super().__init__()
-        self._location = registry_key, attr_name, attr_key, mod_key
+    registry_key: str = ""
+    attr_name: str = ""
+    attr_key: str | None = None
+    mod_key: str | None = None
 
     @classmethod
     def found_in(cls, data: Data, registry_key: str, attr_name: str, attr_key: str | None) -> Self:
@@ -30,53 +46,80 @@ class LocationField(BaseAnnDataField):
         return cls(registry_key, attr_name, attr_key, next(found, None))
 
     @property
-    def registry_key(self) -> str:
-        return self._location[0]
-
-    @property
-    def attr_name(self) -> str:
-        return self._location[1]
-
-    @property
-    def attr_key(self) -> str | None:
-        return self._location[2]
-
-    @property
-    def mod_key(self) -> str | None:
-        return self._location[3]
-
-    @property
     def is_empty(self) -> bool:
         return self.attr_key is None and self.attr_name != "X"
 
-    def validate_field(self, adata: AnnData) -> None:
-        pass
+    @abstractmethod
+    def read(self, data: Data) -> Any:
+        """The input, or an error that names what is wrong with it."""
 
-    def register_field(self, adata: AnnData) -> dict[str, Any]:
+    def validate_field(self, adata: Data) -> None:
+        self.read(adata)
+
+    def register_field(self, adata: Data) -> dict[str, Any]:
         return super().register_field(adata)
 
-    def transfer_field(self, state_registry: dict, adata_target: AnnData, **kwargs: Any) -> dict:
+    def transfer_field(self, state_registry: dict, adata_target: Data, **kwargs: Any) -> dict:
         return self.register_field(adata_target)
 
     def get_summary_stats(self, state_registry: dict) -> dict[str, int]:
         return {}
 
-    def view_state_registry(self, state_registry: dict) -> None:
+    def view_state_registry(self, state_registry: dict) -> Table | None:
         return None
 
 
-class ExpressionField(LocationField):
-    """`X` or a layer, with its shape and gene names under scvi's keys."""
+@dataclass
+class ExpressionField(TissueField):
+    """`X` or a layer. Other data may have its genes in any order."""
 
-    def __init__(self, registry_key: str, layer: str | None, mod_key: str | None) -> None:
-        super().__init__(registry_key, "X" if layer is None else "layers", layer, mod_key)
+    data_type: DataType = "counts"
 
-    def register_field(self, adata: AnnData) -> dict[str, Any]:
-        adata = adata if self.mod_key is None else adata.mod[self.mod_key]
-        names = adata.var_names.astype(str).tolist()
-        return {"n_obs": adata.n_obs, "n_vars": adata.n_vars, "column_names": names}
+    def read(self, data: Data) -> Expression:
+        name, part = one_modality(data, self.mod_key)
+        if part.n_obs < 2 or part.n_vars < 1:
+            raise ValueError(f"{name} has {part.n_obs} spots and {part.n_vars} genes: too few.")
+        return read_expression(part, self.attr_key, self.data_type, name)
+
+    def register_field(self, adata: Data) -> dict[str, Any]:
+        expression = self.read(adata)
+        names = expression.var.index.astype(str).tolist()
+        return {"n_obs": adata.n_obs, "n_vars": len(names), "column_names": names}
 
     def get_summary_stats(self, state_registry: dict) -> dict[str, int]:
         if self.registry_key != REGISTRY_KEYS.X_KEY:
             return {f"n_{self.mod_key}_vars": state_registry["n_vars"]}
         return {"n_cells": state_registry["n_obs"], "n_vars": state_registry["n_vars"]}
+
+
+class CoordinatesField(TissueField):
+    """Two or three columns in `obsm`."""
+
+    def read(self, data: Data) -> np.ndarray:
+        return read_coordinates(spot_table(data), str(self.attr_key))
+
+
+class GroupField(TissueField):
+    """The sections or the batches. Other data may have others."""
+
+    def read(self, data: Data) -> Groups:
+        return read_groups(spot_table(data).obs, f"{self.registry_key}_key", self.attr_key)
+
+    def register_field(self, adata: Data) -> dict[str, Any]:
+        return {"categorical_mapping": self.read(adata).names}
+
+    def get_summary_stats(self, state_registry: dict) -> dict[str, int]:
+        return {f"n_{self.registry_key}": len(state_registry.get("categorical_mapping", [""]))}
+
+    def view_state_registry(self, state_registry: dict) -> Table | None:
+        table = Table(title=f"{self.registry_key} names", show_header=False)
+        for name in state_registry.get("categorical_mapping", []):
+            table.add_row(Text(name))
+        return None if self.is_empty else table
+
+
+class GraphField(TissueField):
+    """The user's own graph in `obsp`."""
+
+    def read(self, data: Data) -> sparse.csr_array | None:
+        return None if self.attr_key is None else read_graph(spot_table(data), self.attr_key)

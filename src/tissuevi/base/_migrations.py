@@ -13,9 +13,8 @@ import torch.nn.functional as F
 KIND = "__kind__"
 
 _KINDS_OF_FORMAT_1 = {
-    "Recipe": "recipe",
     "Modality": "modality",
-    "FeatureMap": "features",
+    "FeatureMap": "gene_scaler",
     "BatchCorrection": "batch_correction",
     "Effects": "batch_effects",
     "Components": "components",
@@ -37,21 +36,49 @@ def _with_declared_kinds(value: Any) -> Any:
     return fields
 
 
+def _part(kind: str, source: dict[str, Any], names: str, **added: Any) -> dict[str, Any]:
+    return {KIND: kind, **{name: source[name] for name in names.split()}, **added}
+
+
 def _gaaest_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
-    recipe = attributes["recipe_"]
+    recipe, modalities = attributes.pop("recipe_"), attributes.pop("modalities_")
     if recipe["stem"]:
         # The inputs now pass the stem too. Weights of zero leave them out again.
         n_inputs, name = weights["encoder.stem.0.weight"].shape[1], "encoder.layers.0.weight"
         weights[name] = F.pad(weights[name], (0, 0, n_inputs, 0))
-    if attributes["classifier_"] is not None:
-        attributes["classifier_"] |= {"self_weight": recipe["self_weight"], "repeats": None}
-    recipe |= {
-        "gene_scaling": 1,
-        "follows_smoothing": recipe["n_components"] is not None,
-        "decodes_counts": False,
-        "max_training_spots": None,
-        "latent_whitening": 0,
-        "neighborhoods": {
+    if (rule := attributes.pop("classifier_")) is not None:
+        rule |= {"self_weight": recipe["self_weight"], "repeats": None}
+    attributes["domains_"] = {
+        KIND: "domains",
+        "settings": _part("domain_settings", recipe, "method", empty_spot_doubt=0.5),
+        "rule": rule,
+        "stability": attributes.pop("stability_"),
+    }
+    attributes["network_"] = _part(
+        "network",
+        recipe,
+        "stem n_hidden n_latent n_layers n_heads views input_noise projection_head temperature "
+        "max_contrast_spots n_context_clusters context_sharpness reconstruction_weight "
+        "local_weight global_weight context_weight",
+        decodes_counts=False,
+        latent_whitening=0,
+    )
+    attributes["training_"] = _part(
+        "training", recipe, "n_steps lr weight_decay decay_share", max_training_spots=None
+    )
+    settings = _part(
+        "preprocessing_settings",
+        recipe,
+        "gene_selection n_top_genes target_sum n_components whitening pool_size n_neighbors "
+        "symmetric_graph reliable_depth",
+        n_pooled_genes=recipe["n_top_genes"],
+        gene_scaling=1,
+        smoothing=attributes["init_params_"]["non_kwargs"]["smoothing"],
+        assumed_smoothing=None,
+        follows_smoothing=recipe["n_components"] is not None,
+        enough_counts=4,
+        enough_share=0.1,
+        neighborhoods={
             KIND: "neighborhoods",
             "tie_tolerance": 1e-3,
             "gap_factor": 5.0,
@@ -59,12 +86,15 @@ def _gaaest_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Ten
             "diffusion_rate": 0.7,
             "n_interpolated": 4,
         },
-        "enough_counts": 4,
-        "enough_share": 0.1,
-        "empty_spot_doubt": 0.5,
+    )
+    attributes["preprocessor_"] = {
+        KIND: "preprocessor",
+        "settings": settings,
+        "scale": _part("scale", recipe, "pool_size smoothing self_weight"),
+        "modalities": modalities,
     }
-    for modality in attributes["modalities_"]:
-        modality["features"]["clip"] = 10.0
+    for modality in modalities:
+        modality["scaler"] = modality.pop("features") | {"clip": 10.0}
         modality["known"] = None
         if modality["batches"] is not None:
             modality["batches"]["sections"] = {}
@@ -84,13 +114,32 @@ def _gaaest_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Ten
             }
 
 
+def _convvae_to_format_2(attributes: dict[str, Any]) -> None:
+    recipe = attributes.pop("recipe_")
+    attributes["network_"] = _part(
+        "network",
+        recipe,
+        "network gene_likelihood n_latent n_mc_samples channels widths max_dense_pixels",
+        prior_degrees=4.0,
+        n_rings=3,
+        denoiser_width=16,
+    )
+    attributes["training_"] = _part(
+        "training",
+        recipe,
+        "batch_size max_epochs max_steps lr decay_share early_stopping denoiser_steps",
+        weight_decay=0,
+    )
+
+
 def _to_format_2(content: dict[str, Any]) -> None:
     """Format 1 named its parts after classes, and left some numbers to the code."""
     attributes = content["attr_dict"] = _with_declared_kinds(content["attr_dict"])
     if attributes["registry_"]["model_name"] == "GAAEST":
         _gaaest_to_format_2(attributes, content["model_state_dict"])
     else:
-        attributes["recipe_"] |= {"prior_degrees": 4.0, "n_rings": 3, "denoiser_width": 16}
+        _convvae_to_format_2(attributes)
+    content["tissuevi_stages"] = {"preprocessor": 1, "module": 1, "analysis": 1}
 
 
 # The first takes format 1 to format 2, in place.

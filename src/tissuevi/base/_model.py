@@ -1,51 +1,63 @@
 """The base class of both models."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy, deepcopy
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
+import numpy as np
 import rich.pretty  # noqa: F401  (scvi's view_anndata_setup uses it without importing it.)
 import scvi
 import torch
 from anndata import AnnData
-from scvi.data import AnnDataManager, AnnDataManagerValidationCheck
 from scvi.model.base import BaseModelClass
 from scvi.module.base import BaseModuleClass
 
-from tissuevi._checks import check_count
-from tissuevi._files import read_data, staged, write_data
-from tissuevi._inputs import Data, Tissue, modalities_of, read_tissue, spot_table
+from tissuevi.data import Data, Tissue, check_count, modalities_of, read_data, staged, write_data
 
-from ._fields import ExpressionField, LocationField
-from ._storage import Kinds, decode, encode, read_model, write_model
-from ._training import seeded
+from ._manager import SETUP_KEYS, TissueFields, TissueManager, reading_once
+from ._storage import Stage, decode_stages, read_model, write_model
+from ._training_plan import seeded
 
 MODEL_FILE = "model.pt"
 DATA_FILES = {"setup_anndata": "adata.h5ad", "setup_mudata": "mdata.h5mu"}
 _DATA_ID = "_scvi_uuid"
 
+Indices = Sequence[int] | np.ndarray | None
 _Prepared = TypeVar("_Prepared")
+_Settings = TypeVar("_Settings", bound=Any)
 
 
-def _for_other_data(setup_args: Mapping[str, Any], data: Data) -> dict[str, Any]:
-    """One new section needs no name, and is its own batch."""
-    columns = spot_table(data).obs.columns
-    absent = [key for key in ("sample_key", "batch_key") if setup_args.get(key) not in columns]
-    return {key: None if key in absent else value for key, value in setup_args.items()}
+def with_choices(settings: _Settings, choices: Mapping[str, Any]) -> _Settings:
+    """A stage's settings, with those of the user's `choices` that are its own."""
+    return replace(settings, **{name: choices[name] for name in choices.keys() & vars(settings)})
+
+
+def flat_view(*settings: Any) -> SimpleNamespace:
+    """The values of several stages side by side; later ones go before."""
+    return SimpleNamespace(**{name: value for s in settings for name, value in vars(s).items()})
+
+
+def _does_not_apply(reason: str) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"This method of scvi-tools does not apply. {reason}")
+
+    return staticmethod(refuse)
 
 
 class TissueModel(BaseModelClass):
-    """Registers a tissue, and saves and loads as plain data.
+    """Joins a preprocessor, a module and an analysis, and saves and loads them as plain data.
 
     Attributes whose names end in an underscore are saved. `_build_module` may read only those,
     because `load` restores them instead of running the constructor on the data again.
     """
 
-    _saved_kinds: ClassVar[Kinds]
+    _stages: ClassVar[Mapping[str, Stage]]
     _prepared: tuple[tuple | None, Any] = None, None
 
     def __init__(self, adata: Data, seed: int | None) -> None:
@@ -72,32 +84,10 @@ class TissueModel(BaseModelClass):
             self.module = self._build_module()
 
     @classmethod
-    def _register(cls, data: Data, setup: dict[str, Any]) -> None:
-        args = setup["setup_args"]
-        tissue = cls._read(data, args)
-        if data.is_view:
-            raise ValueError("The data is a view of another object. Pass its .copy().")
-        for expression in tissue.modalities:
-            expression.check()
-        names = args.get("modalities") or [None]
-        registry_keys = [scvi.REGISTRY_KEYS.X_KEY, *(f"{name}_X" for name in names[1:])]
-        layers = [expression.layer for expression in tissue.modalities]
-        fields = [
-            *map(ExpressionField, registry_keys, layers, names),
-            LocationField.found_in(data, "coordinates", "obsm", args["spatial_key"]),
-            LocationField.found_in(data, "sample", "obs", args["sample_key"]),
-            LocationField.found_in(data, "batch", "obs", args.get("batch_key")),
-            LocationField.found_in(data, "connectivities", "obsp", args.get("connectivity_key")),
-        ]
-        # Only the modalities in use have to be paired, which reading them has checked.
-        checks = AnnDataManagerValidationCheck(check_fully_paired_mudata=False)
-        manager = AnnDataManager(fields, setup, checks)
-        manager.register_fields(data)
+    def _register(cls, data: Data, setup: dict[str, Any], source: dict | None = None) -> None:
+        manager = TissueManager(setup)
+        manager.register_fields(data, source)
         cls.register_manager(manager)
-
-    @classmethod
-    def _read(cls, data: Data, setup_args: Mapping[str, Any]) -> Tissue:
-        return read_tissue(data, **setup_args)
 
     def _data(self, adata: Data | None) -> Data:
         if adata is None and self.adata is None:
@@ -109,26 +99,44 @@ class TissueModel(BaseModelClass):
         return list(modalities_of(self._data(adata), names).values())
 
     def _tissue(self, adata: Data | None = None) -> Tissue:
-        """Read afresh each time: scvi would not notice data that was edited after the setup."""
-        data, args = self._data(adata), self.registry_["setup_args"]
-        if data is not self.adata:
-            return self._read(data, _for_other_data(args, data))
-        return self._read(data, self.adata_manager.registry["setup_args"])
+        """Other data is read through the same fields, but nothing is written to it."""
+        if (data := self._data(adata)) is self.adata:
+            return self.adata_manager.tissue_fields.read(data)
+        return TissueFields.of(self.registry_["setup_args"], data, is_transfer=True).read(data)
+
+    def _validate_anndata(self, adata: Data | None = None, copy_if_view: bool = True) -> Data:
+        data = self._data(adata)
+        self._check_compatible(self._tissue(data))
+        if self.adata_manager is not None:
+            return super()._validate_anndata(data, copy_if_view)
+        self._register_manager_for_instance(self.transfer_fields(data))
+        return data
+
+    def transfer_fields(self, adata: Data, **kwargs: Any) -> TissueManager:
+        """A manager for other data, which must fit the model."""
+        self._check_compatible(self._tissue(adata))
+        manager = TissueManager({key: self.registry_[key] for key in SETUP_KEYS})
+        manager.register_fields(adata, self.registry_, **kwargs)
+        return manager
+
+    def view_registry(self, hide_state_registries: bool = False) -> None:
+        """Print the setup, as `view_anndata_setup` does."""
+        self.view_anndata_setup(self._data(None), hide_state_registries)
 
     def _cached(self, tissue: Tissue, prepare: Callable[[Tissue], _Prepared]) -> _Prepared:
         """`prepare(tissue)`, computed again only if the tissue differs from the last one."""
-        if (fingerprint := tissue.fingerprint()) != self._prepared[0]:
+        if (fingerprint := tissue.fingerprint) != self._prepared[0]:
             self._prepared = None, None  # Frees the memory first.
             self._prepared = fingerprint, prepare(tissue)
         return self._prepared[1]
 
     @contextmanager
-    def _retraining(self, *results: str) -> Iterator[None]:
-        """Discard the attributes `results`. If the block fails, the model is as it was before."""
+    def _retraining(self, **results: Any) -> Iterator[None]:
+        """Reset the attributes `results`. If the block fails, the model is as it was before."""
         names = (*results, "history_", "is_trained_")
         before = {name: copy(getattr(self, name)) for name in names}
         weights = deepcopy(self.module.state_dict())
-        self.__dict__.update(dict.fromkeys(results))
+        self.__dict__.update(results)
         try:
             yield
         except BaseException:
@@ -136,7 +144,7 @@ class TissueModel(BaseModelClass):
             self.__dict__.update(before)
             raise
         finally:
-            self.module.eval()
+            self.module.float().eval()
 
     def _require_trained(self) -> None:
         self._check_if_trained(warn=False, message="The model is not trained. Call train() first.")
@@ -153,6 +161,7 @@ class TissueModel(BaseModelClass):
         prefix: str | None = None,
         overwrite: bool = False,
         save_anndata: bool = False,
+        save_kwargs: dict[str, Any] | None = None,
         **anndata_write_kwargs: Any,
     ) -> None:
         """Save the model as plain data. If saving fails, an earlier model there stays whole.
@@ -167,6 +176,8 @@ class TissueModel(BaseModelClass):
             Replace a model that is already there.
         save_anndata
             Also write the data, as `adata.h5ad` or `mdata.h5mu`.
+        save_kwargs
+            Passed to `torch.save`.
         **anndata_write_kwargs
             Passed to the data's `write`.
         """
@@ -177,14 +188,15 @@ class TissueModel(BaseModelClass):
             if (folder / name).exists() and not overwrite:
                 raise ValueError(f"{folder / name} exists. Pass overwrite=True or another folder.")
         fitted = {name: value for name, value in vars(self).items() if name.endswith("_")}
-        attributes = encode(fitted, self._saved_kinds)
         var_names = list(self.get_state_registry(scvi.REGISTRY_KEYS.X_KEY)["column_names"])
         with staged(folder) as scratch:
-            write_model(scratch / model_file, self.module.state_dict(), var_names, attributes)
+            content = self.module.state_dict(), var_names, fitted
+            write_model(scratch / model_file, self._stages, *content, **(save_kwargs or {}))
             if save_anndata:
                 write_data(self._data(None), scratch / data_file, **anndata_write_kwargs)
 
     @classmethod
+    @reading_once()
     def load(
         cls,
         dir_path: str | PathLike[str],
@@ -192,6 +204,7 @@ class TissueModel(BaseModelClass):
         accelerator: str = "auto",
         device: int | str = "auto",
         prefix: str | None = None,
+        backup_url: str | None = None,
     ) -> Self:
         """Load a saved model. A file that holds anything but plain data is refused.
 
@@ -206,12 +219,17 @@ class TissueModel(BaseModelClass):
             Where to put the model, as in scvi-tools.
         prefix
             The prefix given to `save`.
+        backup_url
+            Where to download `model.pt` from, if the folder has none.
         """
         model_path = Path(dir_path) / f"{prefix or ''}{MODEL_FILE}"
+        if backup_url is not None and not model_path.exists():
+            model_path.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(backup_url, str(model_path), progress=False)
         content = read_model(model_path)
         if (saved_class := content["attr_dict"]["registry_"]["model_name"]) != cls.__name__:
             raise ValueError(f"{model_path} holds a {saved_class}. Use {saved_class}.load.")
-        attributes = decode(content["attr_dict"], cls._saved_kinds)
+        attributes = decode_stages(content, cls._stages)
         registry = attributes.pop("registry_")
         method = registry["setup_method_name"]
         data_path = Path(dir_path) / f"{prefix or ''}{DATA_FILES[method]}"
@@ -222,16 +240,11 @@ class TissueModel(BaseModelClass):
             adata = saved if saved.uns.get(_DATA_ID) == registry[_DATA_ID] else None
         data = None if adata is False else adata
         if data is not None:
-            setup = {key: registry[key] for key in ("model_name", "setup_method_name")}
-            cls._register(
-                data, {**setup, "setup_args": _for_other_data(registry["setup_args"], data)}
-            )
+            cls._register(data, {key: registry[key] for key in SETUP_KEYS}, registry)
         model = cls.__new__(cls)
         BaseModelClass.__init__(model, data, registry)
         for name, value in attributes.items():
             setattr(model, name, value)
-        # The keys stay those of the training, also if this data lacks some of them.
-        model.registry_ = {**model.registry_, "setup_args": registry["setup_args"]}
         if data is not None:
             model._check_compatible(model._tissue())
         model._initialize_module()
@@ -242,3 +255,24 @@ class TissueModel(BaseModelClass):
         if accelerator not in ("auto", "cpu"):
             model.to_device(torch.device(accelerator, 0 if device == "auto" else int(device)))
         return model
+
+    @staticmethod
+    def load_registry(dir_path: str | PathLike[str], prefix: str | None = None) -> dict[str, Any]:
+        """The registry of a saved model, read without running anything in the file."""
+        return read_model(Path(dir_path) / f"{prefix or ''}{MODEL_FILE}")["attr_dict"]["registry_"]
+
+    @staticmethod
+    def view_setup_args(dir_path: str | PathLike[str], prefix: str | None = None) -> None:
+        """Print the setup's arguments of a saved model."""
+        TissueManager.view_setup_method_args(TissueModel.load_registry(dir_path, prefix))
+
+    update_setup_method_args = _does_not_apply(
+        "The preprocessing is fitted to the setup. Set the data up again, and make a new model."
+    )
+    convert_legacy_save = _does_not_apply("load() opens every file that tissuevi has written.")
+    setup_annbatch = _does_not_apply(
+        "Batches are tiles of tissue. Pass a backed AnnData to setup_anndata."
+    )
+    differential_abundance = _does_not_apply(
+        "Use tl.domain_composition for the domains of each section."
+    )

@@ -3,9 +3,9 @@
 import dataclasses
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,13 +15,27 @@ from ._migrations import KIND, MIGRATIONS
 
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
-_VERSION_KEY = "tissuevi_format"
+_VERSION_KEY, _STAGES_KEY = "tissuevi_format", "tissuevi_stages"
 
-# The dataclasses that a model saves, under the names that they have in the file.
 Kinds = Mapping[str, type]
 
 
-def encode(value: Any, kinds: Kinds) -> Any:
+class Stage(NamedTuple):
+    """What one stage of a model saves.
+
+    `kinds` are its dataclasses, under the names that they have in the file. Each of `migrations`
+    takes the file's content from one version of the stage to the next.
+    """
+
+    kinds: Kinds
+    migrations: Sequence[Callable[[dict[str, Any]], None]] = ()
+
+
+def _all_kinds(stages: Mapping[str, Stage]) -> Kinds:
+    return {name: kind for stage in stages.values() for name, kind in stage.kinds.items()}
+
+
+def _encode(value: Any, kinds: Kinds) -> Any:
     """Turn arrays, numeric tables and dataclasses into tagged dictionaries of plain values."""
     match value:
         case np.generic():
@@ -31,25 +45,25 @@ def encode(value: Any, kinds: Kinds) -> Any:
         case np.ndarray():
             return {KIND: "array", "values": torch.tensor(np.ascontiguousarray(value))}
         case pd.DataFrame():
-            return {KIND: "table", "table": encode(value.to_dict("tight"), kinds)}
+            return {KIND: "table", "table": _encode(value.to_dict("tight"), kinds)}
         case Mapping():
-            return {key: encode(item, kinds) for key, item in value.items()}
+            return {key: _encode(item, kinds) for key, item in value.items()}
         case list() | tuple():
-            return [encode(item, kinds) for item in value]
+            return [_encode(item, kinds) for item in value]
         case _ if type(value) in kinds.values():
             kind = next(name for name, cls in kinds.items() if type(value) is cls)
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-            return {KIND: kind, **encode(fields, kinds)}
+            return {KIND: kind, **_encode(fields, kinds)}
     raise TypeError(f"A saved model holds plain data only, not {type(value).__name__}.")
 
 
-def decode(value: Any, kinds: Kinds) -> Any:
-    """Undo `encode`. Only the dataclasses in `kinds` can be built."""
+def _decode(value: Any, kinds: Kinds) -> Any:
+    """Undo `_encode`. Only the dataclasses in `kinds` can be built."""
     if isinstance(value, list):
-        return [decode(item, kinds) for item in value]
+        return [_decode(item, kinds) for item in value]
     if not isinstance(value, dict):
         return value
-    fields = {key: decode(item, kinds) for key, item in value.items()}
+    fields = {key: _decode(item, kinds) for key, item in value.items()}
     match fields.pop(KIND, None):
         case None:
             return fields
@@ -61,15 +75,38 @@ def decode(value: Any, kinds: Kinds) -> Any:
             return kinds[kind](**fields)
 
 
-def write_model(path: Path, state: Mapping, var_names: list[str], attributes: Mapping) -> None:
-    """Write the weights, gene names and encoded attributes of a model."""
+def decode_stages(content: dict[str, Any], stages: Mapping[str, Stage]) -> dict[str, Any]:
+    """The model's attributes, with every stage brought to its newest version."""
+    for name, stage in stages.items():
+        if (version := content[_STAGES_KEY][name]) > len(stage.migrations) + 1:
+            raise ValueError(f"The model's {name} is of a newer version. Upgrade tissuevi.")
+        for migrate in stage.migrations[version - 1 :]:
+            migrate(content)
+    return _decode(content["attr_dict"], _all_kinds(stages))
+
+
+def write_model(
+    path: Path,
+    stages: Mapping[str, Stage],
+    state: Mapping,
+    var_names: list[str],
+    attributes: Mapping,
+    **save_kwargs: Any,
+) -> None:
+    """Write the weights, gene names and attributes of a model."""
     content = {
         "model_state_dict": {name: tensor.cpu() for name, tensor in state.items()},
         "var_names": var_names,
-        "attr_dict": attributes,
+        "attr_dict": _encode(attributes, _all_kinds(stages)),
         _VERSION_KEY: FORMAT_VERSION,
+        _STAGES_KEY: {name: len(stage.migrations) + 1 for name, stage in stages.items()},
     }
-    torch.save(content, path)
+    torch.save(content, path, **save_kwargs)
+    if save_kwargs:
+        try:
+            read_model(path)
+        except ValueError as error:
+            raise ValueError(f"With save_kwargs={save_kwargs}, the file would not load.") from error
 
 
 def read_model(path: Path) -> dict[str, Any]:

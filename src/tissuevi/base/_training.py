@@ -2,31 +2,23 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
-from lightning import LightningDataModule, LightningModule, Trainer
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from scvi.model.base import BaseModelClass
 from scvi.train import TrainRunner
-from torch import Tensor, nn
-from torch.optim.lr_scheduler import LambdaLR
 
-from tissuevi._checks import check_count
+from tissuevi.data import check_count
+
+from ._training_plan import StopAtBest, TissuePlan, seeded
 
 _Items = TypeVar("_Items", list, np.ndarray)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed torch inside the block, and give the caller's random state back after it."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
-        yield
 
 
 @contextmanager
@@ -44,10 +36,39 @@ def _quiet_lightning() -> Iterator[None]:
         logger.setLevel(level)
 
 
+class Split(NamedTuple):
+    """The shares for training and for validation. What they leave is the test set."""
+
+    train: float | None
+    validation: float
+
+    @classmethod
+    def checked(cls, train_size: float | None, validation_size: float | None, usual: float) -> Self:
+        """As in scvi-tools: either size alone takes what the other leaves."""
+        if validation_size is None:
+            validation_size = usual if train_size is None else 1 - train_size
+        if train_size is not None and not 0 < train_size <= 1:
+            raise ValueError(f"train_size must be above 0 and at most 1, not {train_size!r}.")
+        if not 0 <= validation_size < 1 or (train_size or 0) + validation_size > 1 + 1e-9:
+            raise ValueError(
+                f"validation_size must be from 0 to below 1, and with train_size at most 1, not "
+                f"{validation_size!r}."
+            )
+        return cls(train_size, validation_size)
+
+    def of(self, items: np.ndarray) -> list[np.ndarray]:
+        """The shuffled `items` for training, validation and test."""
+        n_validation = min(round(self.validation * len(items)), len(items) - 1)
+        n_train = len(items) if self.train is None else max(round(self.train * len(items)), 1)
+        validation, train, test = np.split(items, [n_validation, n_validation + n_train])
+        return [train, validation, test]
+
+
 class TissueDataModule(LightningDataModule):
     """Splits the data between the ranks itself: Lightning's sampler repeats items to even them."""
 
     trainer: Trainer
+    val_idx: np.ndarray = np.empty(0, np.intp)
 
     @property
     def n_ranks(self) -> int:
@@ -66,43 +87,18 @@ class TissueDataModule(LightningDataModule):
         return items[self.trainer.global_rank :: self.n_ranks][: len(items) // self.n_ranks]
 
 
-class TissuePlan(LightningModule):
-    """AdamW, with a rate that falls linearly to zero over the last `decay_share` of the steps."""
+class _SeedDevice(Callback):
+    """Seeds a GPU once training is on it, so that no other is touched."""
 
-    def __init__(
-        self, module: nn.Module, *, lr: float, weight_decay: float, decay_share: float
-    ) -> None:
-        super().__init__()
-        self.module = module
-        self.lr, self.weight_decay, self.decay_share = lr, weight_decay, decay_share
+    def __init__(self, seed: int) -> None:
+        self._seed, self._undo = seed, ExitStack()
 
-    def configure_optimizers(self) -> Any:
-        """The optimiser and its schedule."""
-        trained = [weight for weight in self.module.parameters() if weight.requires_grad]
-        optimizer = torch.optim.AdamW(trained, self.lr, weight_decay=self.weight_decay, fused=True)
-        n_steps = self.trainer.estimated_stepping_batches
-        n_decaying = max(self.decay_share * n_steps, 1)
-        schedule = LambdaLR(optimizer, lambda step: min(1, (n_steps - step) / n_decaying))
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (device := trainer.strategy.root_device).type == "cuda":
+            self._undo.enter_context(seeded(self._seed, device))
 
-    def on_train_end(self) -> None:
-        """DDP keeps the weights equal on all ranks, but not batch normalisation's statistics."""
-        for name, buffer in self.module.named_buffers():
-            if "running_" in name:
-                buffer.copy_(self.trainer.strategy.reduce(buffer.clone()))
-
-    def record(self, terms: Mapping[str, Tensor], batch_size: int) -> None:
-        """Add `terms` to `model.history`; the total also goes to the progress bar."""
-        for name, value in terms.items():
-            self.log(
-                name,
-                value.detach(),
-                on_step=False,
-                on_epoch=True,
-                batch_size=batch_size,
-                prog_bar=name == "train_loss",
-                sync_dist=True,
-            )
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._undo.close()
 
 
 def run_training(
@@ -110,6 +106,7 @@ def run_training(
     plan: TissuePlan,
     data: TissueDataModule,
     max_epochs: int,
+    early_stopping: bool = False,
     **trainer_kwargs: Any,
 ) -> None:
     """Train `model.module`, and raise rather than leave it with NaN weights."""
@@ -122,6 +119,18 @@ def run_training(
     # A second training draws other noise than the first.
     seed = model.seed_ + 1_000_003 * (1 + len(history.get("train_loss", ())))
     options = {"benchmark": False, "use_distributed_sampler": False, **trainer_kwargs}
+    options["callbacks"] = list(options.get("callbacks") or [])
+    stopping = {"monitor": "validation_loss", "patience": max(2, max_epochs // 5)}
+    for name in ("monitor", "patience", "min_delta", "mode"):
+        if f"early_stopping_{name}" in options:
+            stopping[name] = options.pop(f"early_stopping_{name}")
+    if len(data.val_idx):
+        options.setdefault("check_val_every_n_epoch", 1)
+    if early_stopping and (len(data.val_idx) or "validation" not in str(stopping["monitor"])):
+        is_strict = options.get("check_val_every_n_epoch", 1) == 1
+        stop = StopAtBest(**stopping, strict=is_strict, check_on_train_epoch_end=True)  # type: ignore[arg-type]
+        options["callbacks"].append(stop)
+    options["callbacks"].append(_SeedDevice(seed))
     # Lightning picks DDP for several devices anyway. Asked by name, scvi writes log files.
     if options.get("strategy") == "ddp":
         del options["strategy"]

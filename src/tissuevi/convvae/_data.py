@@ -1,44 +1,24 @@
 """Minibatches of genes, made into images only when they are needed."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from scipy import sparse
+from scvi import REGISTRY_KEYS
 from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler, Sampler, WeightedRandomSampler
 
-from tissuevi._checks import check_count
-from tissuevi.base import TissueDataModule
+from tissuevi.base import Split, TissueDataModule
+from tissuevi.data import check_count
 
-# Limits on pixels × genes in one batch. They bound the time on large grids, and suit the caches.
+from .grid import BATCH_ENTRIES, genes_within, images
+
+# The limit on pixels × genes in one batch, which bounds the time on large grids.
 MAX_BATCH_ENTRIES = 500_000
-DENOISER_BATCH_ENTRIES = 100_000
-MIN_BATCH_GENES = 16
 MAX_VALIDATION_GENES = 256
 # Where all genes would take too many steps, an epoch draws some of them.
 MIN_EPOCHS = 4
 # The share of each count that the autoencoder does not see, and the denoiser learns to predict.
 HELD_OUT_SHARE = 0.15
-
-
-def images(counts: sparse.csr_array, genes: np.ndarray | list[int] | slice) -> Tensor:
-    """Dense pixels × genes, from the sparse genes × pixels."""
-    return torch.from_numpy(counts[genes].toarray(order="F").T)
-
-
-def genes_within(n_entries: int, counts: sparse.csr_array) -> int:
-    """How many genes make a batch of about `n_entries` pixels × genes."""
-    return max(n_entries // counts.shape[1], MIN_BATCH_GENES)
-
-
-def image_batches(
-    counts: sparse.csr_array, batch_size: int | None, device: torch.device
-) -> Iterator[Tensor]:
-    """All genes in order."""
-    size = batch_size or genes_within(DENOISER_BATCH_ENTRIES, counts)
-    for start in range(0, counts.shape[0], size):
-        yield images(counts, slice(start, start + size)).to(device)
 
 
 def split_counts(
@@ -51,6 +31,13 @@ def split_counts(
     return counts - held_out, held_out
 
 
+def gene_batch(counts: sparse.csr_array) -> dict[str, Tensor]:
+    """Genes × pixels, and each gene's sum of log(count!), which is cheaper from sparse counts."""
+    logs = torch.tensor(counts.data + 1).lgamma()
+    sums = torch.segment_reduce(logs, "sum", offsets=torch.tensor(counts.indptr), unsafe=True)
+    return {REGISTRY_KEYS.X_KEY: images(counts, slice(None)).T, "log_factorials": sums}
+
+
 class GeneDataModule(TissueDataModule):
     """Training and validation genes. `train_idx` and `val_idx` index genes, not spots."""
 
@@ -59,15 +46,16 @@ class GeneDataModule(TissueDataModule):
         counts: sparse.csr_array,
         genes: np.ndarray,
         batch_size: int,
-        validation_size: float,
+        split: Split,
         max_steps: int | None,
     ) -> None:
         super().__init__()
         check_count("batch_size", batch_size)
         self.counts, self.max_steps = counts, max_steps
         self.batch_size = min(batch_size, genes_within(MAX_BATCH_ENTRIES, counts))
-        n_validation = min(round(validation_size * len(genes)), MAX_VALIDATION_GENES)
-        self.val_idx, self.train_idx = np.split(genes, [min(n_validation, len(genes) - 1)])
+        if split.train is None:
+            split = Split(None, min(split.validation, MAX_VALIDATION_GENES / len(genes)))
+        self.train_idx, self.val_idx, self.test_idx = split.of(genes)
         self.genes_per_epoch = len(self.train_idx)
         if max_steps is not None:
             self.genes_per_epoch = min(
@@ -82,10 +70,8 @@ class GeneDataModule(TissueDataModule):
         return int(np.clip(round(self.max_steps / steps_per_epoch), 1, max_epochs))
 
     def _loader(self, genes: np.ndarray, sampler: Sampler | None) -> DataLoader:
-        def collate(batch: list[int]) -> tuple[Tensor, Tensor]:
-            counts = self.counts[batch]
-            log_factorials = torch.tensor(counts.data[counts.data > 1] + 1).lgamma().sum()
-            return images(counts, slice(None)), log_factorials
+        def collate(batch: list[int]) -> dict[str, Tensor]:
+            return gene_batch(self.counts[batch])
 
         return DataLoader(genes.tolist(), self.batch_size, sampler=sampler, collate_fn=collate)
 
@@ -120,7 +106,7 @@ class SplitCountsDataModule(TissueDataModule):
         """Genes drawn by the square root of their total, since rare ones teach little."""
         odds = np.sqrt(self.seen.sum(axis=1))
         own = self.own_share(np.flatnonzero(odds))
-        batch_size = int(np.clip(DENOISER_BATCH_ENTRIES // self.seen.shape[1], 2, 128))
+        batch_size = int(np.clip(BATCH_ENTRIES // self.seen.shape[1], 2, 128))
         sampler = WeightedRandomSampler(odds[own].tolist(), self.STEPS_PER_EPOCH * batch_size)
 
         def collate(genes: list[int]) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor, nn
 
-from tissuevi.pp._graph import neighbor_mean
+from tissuevi.spatial import neighbor_mean
 
-from ._lattice import Lattice
 from ._layers import ChannelMix, PixelMap
 from ._networks import OffsetNetwork, positive_fold
-from ._presets import Recipe
+from ._presets import NetworkSettings
+from .grid import Lattice
 
 _N_GENE_FEATURES = 4
 
@@ -62,9 +62,9 @@ class Denoiser(nn.Module):
 
     patches: Tensor | None
 
-    def __init__(self, lattice: Lattice, recipe: Recipe, patches: Tensor | None) -> None:
+    def __init__(self, lattice: Lattice, settings: NetworkSettings, patches: Tensor | None) -> None:
         super().__init__()
-        n_latent, n_rings, width = recipe.n_latent, recipe.n_rings, recipe.denoiser_width
+        n_latent, n_rings, width = settings.n_latent, settings.n_rings, settings.denoiser_width
         self.surroundings = Surroundings(lattice, n_rings)
         # One kernel per latent: layers of tissue want smoothing, scattered cell types do not.
         self.pattern_kernels = nn.Parameter(torch.eye(1 + n_rings, 1).repeat(1, n_latent))

@@ -4,17 +4,19 @@ import math
 
 import torch
 import torch.nn.functional as F
+from scvi import distributions
 from torch import Tensor, nn
 
 _TINY = 1e-12
 
 
 class Poisson(nn.Module):
-    """Counts with no noise beyond sampling."""
+    """Counts with no noise beyond sampling. All likelihoods take pixels × genes."""
 
-    def forward(self, counts: Tensor, mean: Tensor, hidden: Tensor) -> Tensor:
-        """The negative log-likelihood of each pixel, less the log(count!) that nothing changes."""
-        return mean - counts * (mean + _TINY).log()
+    def forward(self, counts: Tensor, mean: Tensor, hidden: Tensor, constant: Tensor) -> Tensor:
+        """Each gene's negative log-likelihood; `constant` is its sum of log(count!)."""
+        errors = F.poisson_nll_loss(mean, counts, log_input=False, eps=_TINY, reduction="none")
+        return errors.sum(dim=0) + constant
 
 
 class NegativeBinomial(nn.Module):
@@ -28,22 +30,18 @@ class NegativeBinomial(nn.Module):
         """Each gene's inverse dispersion."""
         return (1 + 5 * (self.log_shape(hidden)[:, 0] / 5).tanh()).exp()
 
-    def forward(self, counts: Tensor, mean: Tensor, hidden: Tensor) -> Tensor:
-        """The negative log-likelihood of each pixel, less log(count!)."""
-        shape = self.shape(hidden)
-        return (
-            (shape + counts) * (mean / shape).log1p()
-            - counts * (mean / shape + _TINY).log()
-            - ((counts + shape).lgamma() - shape.lgamma())
-        )
+    def forward(self, counts: Tensor, mean: Tensor, hidden: Tensor, constant: Tensor) -> Tensor:
+        """Each gene's negative log-likelihood."""
+        observed = distributions.NegativeBinomial(mu=mean, theta=self.shape(hidden))
+        return -observed.log_prob(counts).sum(dim=0)
 
 
 class Bernoulli(nn.Module):
     """Presence or absence."""
 
-    def forward(self, counts: Tensor, mean: Tensor, hidden: Tensor) -> Tensor:
-        """The negative log-likelihood of each pixel."""
-        return F.binary_cross_entropy(mean.clamp(max=1), counts, reduction="none")
+    def forward(self, counts: Tensor, mean: Tensor, hidden: Tensor, constant: Tensor) -> Tensor:
+        """Each gene's negative log-likelihood."""
+        return F.binary_cross_entropy(mean.clamp(max=1), counts, reduction="none").sum(dim=0)
 
 
 class GaussianPrior:

@@ -12,9 +12,9 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from tissuevi._sparse import SparseMatrix
+from tissuevi.linalg import SparseMatrix
 
-from ._lattice import Lattice
+from .grid import Lattice
 
 
 class PixelMap(nn.Module):

@@ -1,6 +1,7 @@
 """The SpatialConvVAE model class."""
 
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -8,31 +9,39 @@ import pandas as pd
 import torch
 from anndata import AnnData
 from mudata import MuData
+from scipy import sparse, stats
+from torch import Tensor
 
-from tissuevi import _constants as keys
-from tissuevi._inputs import Data, Tissue, gene_identifiers, modality_names, read_tissue, spot_table
-from tissuevi._tables import empty_table, library_sizes
-from tissuevi.base import run_training
-from tissuevi.pp._shared_genes import shared_genes
+from tissuevi.base import Indices, Split, Stage, TissueModel, flat_view, run_training, seeded
+from tissuevi.data import (
+    Data,
+    Tissue,
+    check_count,
+    empty_table,
+    gene_identifiers,
+    keys,
+    library_sizes,
+    modality_names,
+    positions_of,
+    shared_genes,
+    spot_table,
+)
 
-from . import _patterns as patterns
+from . import _readout as readout
 from ._data import HELD_OUT_SHARE, GeneDataModule, SplitCountsDataModule, split_counts
-from ._grid import Grid, GridKind, check_grid_options, make_grid
-from ._histology import image_patches
-from ._lattice import Lattice
 from ._module import SpatialConvVAEModule
 from ._networks import OffsetNetwork
-from ._pattern_model import PatternModel
-from ._presets import Likelihood, Recipe, make_recipe
-from ._spots import Spots
+from ._presets import Likelihood, NetworkSettings, TrainingSettings, make_preset
 from ._start import start_from_components
 from ._training_plan import DenoiserTrainingPlan, SpatialConvVAETrainingPlan
+from .analysis import FDR, cluster_genes, spatial_pvalues
+from .grid import Grid, GridKind, Lattice, Spots, check_grid_options, image_patches, make_grid
 
 # The trainer's arguments that hold for both stages.
-_HARDWARE = ("num_nodes", "strategy", "plugins", "enable_progress_bar")
+_HARDWARE = ("num_nodes", "strategy", "plugins", "precision", "enable_progress_bar")
 
 
-class SpatialConvVAE(PatternModel):
+class SpatialConvVAE(TissueModel):
     """Embeds genes, each seen as an image of counts, to find patterns and modules and to denoise.
 
     After Abhishek Sarkar's notebook "Convolutional VAE for spatial transcriptomic data". Methods
@@ -61,7 +70,13 @@ class SpatialConvVAE(PatternModel):
     >>> adata.var["module"] = vae.find_modules()
     """
 
-    _saved_kinds: ClassVar = {"recipe": Recipe, "spots": Spots, "grid": Grid, "lattice": Lattice}
+    module: SpatialConvVAEModule
+    modules_: dict[str, list[str]] | None
+    _stages: ClassVar = {
+        "preprocessor": Stage({"spots": Spots, "grid": Grid, "lattice": Lattice}),
+        "module": Stage({"network": NetworkSettings, "training": TrainingSettings}),
+        "analysis": Stage({}),
+    }
 
     def __init__(
         self,
@@ -75,13 +90,13 @@ class SpatialConvVAE(PatternModel):
     ) -> None:
         super().__init__(adata, seed)
         self.init_params_ = self._get_init_params(locals())
-        self.recipe_ = make_recipe(preset, self._chosen_options())
+        self.network_, self.training_ = make_preset(preset, self._chosen_options())
         setup, tissue = self.registry_["setup_args"], self._tissue()
         grid = make_grid(tissue, setup["grid"], setup["bin_size"])
 
         counts = self._cached(tissue, lambda tissue: grid.pool(tissue.modalities[0]))
         sizes = tissue.modalities[0].totals
-        if self.recipe_.gene_likelihood == "bernoulli":
+        if self.network_.gene_likelihood == "bernoulli":
             if counts.max() > 1:
                 raise ValueError(
                     "gene_likelihood='bernoulli' needs zeros and ones, with one spot per pixel."
@@ -91,7 +106,7 @@ class SpatialConvVAE(PatternModel):
 
         self.patches_: np.ndarray | None = None
         if (image_key := setup["image_key"]) is not None:
-            if not self.recipe_.denoiser_steps:
+            if not self.training_.denoiser_steps:
                 raise ValueError("image_key needs preset='default' and a count likelihood.")
             self.patches_ = image_patches(spot_table(adata), tissue, grid, image_key)
         self.modules_ = None
@@ -129,6 +144,7 @@ class SpatialConvVAE(PatternModel):
         image_key
             The H&E image in `uns["spatial"]`, such as `"hires"`, to denoise with.
         """
+        check_grid_options(grid, bin_size)
         cls._register(adata, cls._get_setup_method_args(**locals()))
 
     @classmethod
@@ -149,35 +165,56 @@ class SpatialConvVAE(PatternModel):
         `setup_anndata`.
         """
         modalities = modality_names(mdata, modalities)[:1]
+        check_grid_options(grid, bin_size)
         cls._register(mdata, cls._get_setup_method_args(**locals()))
 
-    @classmethod
-    def _read(cls, data: Data, setup_args: Mapping[str, Any]) -> Tissue:
-        check_grid_options(setup_args["grid"], setup_args["bin_size"])
-        slots = {name: setup_args[name] for name in ("layer", "spatial_key", "sample_key")}
-        return read_tissue(data, **slots, modalities=setup_args.get("modalities"))
+    @property
+    def recipe_(self) -> SimpleNamespace:
+        """The settings of the network and of its training."""
+        return flat_view(self.network_, self.training_)
 
     def _build_module(self) -> SpatialConvVAEModule:
         patches = None if self.patches_ is None else torch.tensor(self.patches_)
         sizes = torch.tensor(self.spots_.pixel_sizes).float()
-        return SpatialConvVAEModule(self.spots_.grid.lattice, sizes, patches, self.recipe_)
+        return SpatialConvVAEModule(self.spots_.grid.lattice, sizes, patches, self.network_)
 
     def _check_compatible(self, tissue: Tissue) -> None:
         self.spots_.matched(tissue.modalities[0].source.obs_names, tissue.coordinates)
 
     def _summary(self) -> str:
-        lattice, recipe = self.spots_.grid.lattice, self.recipe_
+        lattice, network = self.spots_.grid.lattice, self.network_
         return (
-            f"{len(lattice)} {lattice.kind} pixels, n_latent {recipe.n_latent}, "
-            f"{recipe.gene_likelihood} likelihood"
+            f"{len(lattice)} {lattice.kind} pixels, n_latent {network.n_latent}, "
+            f"{network.gene_likelihood} likelihood"
         )
+
+    def _counts(self, adata: Data | None) -> tuple[sparse.csr_array, Spots]:
+        """Genes × pixels, and the model's spots in the order of `adata`."""
+        tissue = self._tissue(adata)
+        spots = self.spots_.matched(self._data(adata).obs_names, tissue.coordinates)
+        return self._cached(tissue, lambda tissue: spots.grid.pool(tissue.modalities[0])), spots
+
+    def _var(self, adata: Data | None) -> pd.DataFrame:
+        return self._modalities(adata)[0].var
+
+    def _trained_counts(self, adata: Data | None) -> tuple[sparse.csr_array, Spots]:
+        self._require_trained()
+        return self._counts(adata)
+
+    def _gene_positions(self, adata: Data | None, genes: str | Sequence[str]) -> np.ndarray:
+        return positions_of(genes, gene_identifiers(self._var(adata)), "the data's genes")
+
+    def _significance(self, counts: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+        pvalues = spatial_pvalues(counts, self.spots_.pixel_sizes, self.spots_.grid.lattice)
+        return pvalues, stats.false_discovery_control(pvalues)
 
     def train(
         self,
         max_epochs: int | None = None,
         *,
         batch_size: int | None = None,
-        validation_size: float = 0.05,
+        train_size: float | None = None,
+        validation_size: float | None = None,
         early_stopping: bool | None = None,
         accelerator: str = "auto",
         devices: int | list[int] | str = 1,
@@ -193,8 +230,9 @@ class SpatialConvVAE(PatternModel):
             many as make about 400 steps, or 40 in the paper preset.
         batch_size
             Genes per step (128, or 64); fewer on large grids.
-        validation_size
-            The share of genes held out, up to 256 of them. `model.validation_indices` has them.
+        train_size, validation_size
+            The shares of genes to train on and to hold out; `model.validation_indices` has those.
+            By default 5% are held out. Without a `train_size` they are at most 256.
         early_stopping
             Stop when the held-out genes gain no more, and keep the best weights. On in the
             default preset.
@@ -205,46 +243,48 @@ class SpatialConvVAE(PatternModel):
         **trainer_kwargs
             Passed to `scvi.train.Trainer`, such as `enable_progress_bar=False`.
         """
-        recipe, rng = self.recipe_, np.random.default_rng(self.seed_)
-        if not 0 <= validation_size < 1:
-            raise ValueError(f"validation_size must be from 0 to below 1, not {validation_size!r}.")
+        settings, rng = self.training_, np.random.default_rng(self.seed_)
+        split = Split.checked(train_size, validation_size, usual=0.05)
         # In name order, so that nothing depends on the order of the columns.
         by_name, tissue = gene_identifiers(self._var(None)).argsort(), self._tissue()
         by_name = by_name[shared_genes(tissue.modalities[0], tissue)[by_name]]
         counts = self._counts(None)[0][by_name]
-        if recipe.denoiser_steps:
+        if settings.denoiser_steps:
             counts, held_out = split_counts(counts, HELD_OUT_SHARE, rng)
         genes = rng.permutation(np.flatnonzero(np.diff(counts.indptr)))
-        batch_size = recipe.batch_size if batch_size is None else batch_size
-        data = GeneDataModule(counts, genes, batch_size, validation_size, recipe.max_steps)
+        batch_size = settings.batch_size if batch_size is None else batch_size
+        data = GeneDataModule(counts, genes, batch_size, split, settings.max_steps)
         if max_epochs is None:
-            max_epochs = data.epochs_for(recipe.max_epochs)
-        stops_early = recipe.early_stopping if early_stopping is None else early_stopping
-        patience = trainer_kwargs.pop("early_stopping_patience", max(2, max_epochs // 5))
-        plan = SpatialConvVAETrainingPlan(
-            self.module, patience if stops_early else None, **(plan_kwargs or {})
-        )
+            max_epochs = data.epochs_for(settings.max_epochs)
+        stops_early = settings.early_stopping if early_stopping is None else early_stopping
+        plan = SpatialConvVAETrainingPlan(self.module, settings, **(plan_kwargs or {}))
 
-        hardware = {"accelerator": accelerator, "devices": devices}
+        hardware: dict = {"accelerator": accelerator, "devices": devices}
         hardware |= {key: trainer_kwargs.pop(key) for key in _HARDWARE if key in trainer_kwargs}
-        trainer_kwargs.setdefault("check_val_every_n_epoch", 1 if len(data.val_idx) else None)
-        with self._retraining("modules_"):
+        with self._retraining(modules_=None):
             if isinstance(self.module.network, OffsetNetwork) and not self.is_trained_:
                 start_from_components(self.module.network, counts[np.sort(data.train_idx)])
-            run_training(self, plan, data, max_epochs, **hardware, **trainer_kwargs)
-            if recipe.denoiser_steps:
+            run_training(self, plan, data, max_epochs, stops_early, **hardware, **trainer_kwargs)
+            if settings.denoiser_steps:
                 pairs = SplitCountsDataModule(counts, held_out)
-                n_epochs = pairs.epochs_for(recipe.denoiser_steps)
+                n_epochs = pairs.epochs_for(settings.denoiser_steps)
                 run_training(self, DenoiserTrainingPlan(self.module), pairs, n_epochs, **hardware)
-        self.train_indices, self.validation_indices = by_name[data.train_idx], by_name[data.val_idx]
+        parts = (by_name[each] for each in (data.train_idx, data.val_idx, data.test_idx))
+        self.train_indices, self.validation_indices, self.test_indices = parts
+
+    def _chosen_genes(self, adata: Data | None, indices: Indices) -> sparse.csr_array:
+        counts, _ = self._trained_counts(adata)
+        return counts if indices is None else counts[np.asarray(indices)]
 
     def get_latent_representation(
         self,
         adata: Data | None = None,
-        indices: Sequence[int] | np.ndarray | None = None,
+        indices: Indices = None,
+        give_mean: bool = True,
         *,
         batch_size: int | None = None,
-    ) -> np.ndarray:
+        return_dist: bool = False,
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """One latent per gene: genes × `n_latent`, which fits `adata.varm`.
 
         Parameters
@@ -253,18 +293,53 @@ class SpatialConvVAE(PatternModel):
             Any genes on the same spots. By default the registered data.
         indices
             The genes to return.
+        give_mean
+            `False` draws from the posterior instead.
         batch_size
             Genes per pass.
+        return_dist
+            Return the posterior's means and variances.
         """
-        counts, _ = self._trained_counts(adata)
-        counts = counts if indices is None else counts[np.asarray(indices)]
-        return patterns.latent_means(self.module, counts, batch_size)
+        mean, scale = readout.posteriors(
+            self.module, self._chosen_genes(adata, indices), batch_size
+        )
+        if return_dist:
+            return mean, scale**2
+        return mean if give_mean else mean + scale * torch.randn(scale.shape).numpy()
+
+    def _elbo_terms(self, adata: Data | None, indices: Indices, batch_size: int | None) -> Tensor:
+        with seeded(self.seed_, self.device):
+            return readout.elbo_terms(self.module, self._chosen_genes(adata, indices), batch_size)
+
+    def get_elbo(
+        self,
+        adata: Data | None = None,
+        indices: Indices = None,
+        batch_size: int | None = None,
+        *,
+        return_mean: bool = True,
+    ) -> Tensor:
+        """The ELBO of the genes `indices`, or its mean over them. Higher is better."""
+        elbo = -self._elbo_terms(adata, indices, batch_size).sum(dim=0)
+        return elbo.mean() if return_mean else elbo
+
+    def get_reconstruction_error(
+        self,
+        adata: Data | None = None,
+        indices: Indices = None,
+        batch_size: int | None = None,
+        *,
+        return_mean: bool = True,
+    ) -> dict[str, Tensor]:
+        """The negative log-likelihood of the genes `indices`, or its mean. Lower is better."""
+        error = self._elbo_terms(adata, indices, batch_size)[0]
+        return {"reconstruction_loss": error.mean() if return_mean else error}
 
     @torch.no_grad()
     def get_normalized_expression(
         self,
         adata: Data | None = None,
-        indices: Sequence[int] | np.ndarray | None = None,
+        indices: Indices = None,
         *,
         gene_list: Sequence[str] | None = None,
         library_size: float | Literal["observed"] = 1e4,
@@ -295,7 +370,134 @@ class SpatialConvVAE(PatternModel):
         sizes, pixels = library_sizes(library_size, spots.sizes), spots.grid.pixel_of_spot
 
         table, start = empty_table(len(sizes), len(genes), order="F"), 0
-        for rates in patterns.denoised(self.module, counts, batch_size):
+        for rates in readout.denoised(self.module, counts, batch_size):
             columns = slice(start, start := start + rates.shape[1])
             table.T[columns] = rates.T.contiguous().cpu().numpy().take(pixels, axis=1) * sizes
         return pd.DataFrame(table, index=spots.names, columns=genes, copy=False)
+
+    def get_spatial_genes(self, adata: Data | None = None) -> pd.DataFrame:
+        """Score and test each gene for a spatial pattern.
+
+        Returns
+        -------
+        A table on `var_names`. Rank by `score`, an effect size: about the standard deviation of
+        the gene's denoised log fold change. `pval` comes from a test on the raw counts, and
+        `qval` is its Benjamini–Hochberg false discovery rate.
+        """
+        counts, spots = self._trained_counts(adata)
+        scores = readout.spatial_scores(self.module, counts, spots.grid.lattice)
+        pvalues, qvalues = self._significance(counts)
+        columns = {"score": scores, "pval": pvalues, "qval": qvalues}
+        return pd.DataFrame(columns, index=self._var(adata).index)
+
+    def find_modules(
+        self, n_modules: int | None = None, *, gene_list: Sequence[str] | None = None
+    ) -> pd.Series:
+        """Group the registered genes by their latents, and keep the groups for the module scores.
+
+        Parameters
+        ----------
+        n_modules
+            By default one for each distinct pattern: no two correlate at 0.7 or more.
+        gene_list
+            The genes to group; the others get no module. By default those with `qval` ≤ 0.05.
+
+        Returns
+        -------
+        A categorical Series on `var_names`. Modules are numbered from `"0"`, largest first.
+        """
+        if n_modules is not None:
+            check_count("n_modules", n_modules)
+        counts, spots = self._trained_counts(None)
+        genes = gene_identifiers(self._var(None))
+        if gene_list is None:
+            patterned = np.flatnonzero(self._significance(counts)[1] <= FDR)
+        else:
+            patterned = np.unique(self._gene_positions(None, gene_list))
+        patterned = patterned[genes[patterned].argsort()]
+        if (n_modules or 0) > len(patterned):
+            raise ValueError(
+                f"n_modules={n_modules}, but only {len(patterned)} genes have a pattern. Ask for "
+                "fewer modules, or name the genes to group with gene_list=."
+            )
+        codes = np.full(len(genes), -1)
+        if len(patterned):
+            directions = readout.directions(self.module, counts[patterned], spots.grid.lattice)
+            codes[patterned] = cluster_genes(directions, n_modules, self.seed_)
+        self.modules_ = {
+            str(number): genes[codes == number].tolist() for number in range(codes.max() + 1)
+        }
+        labels = pd.Categorical.from_codes(codes, pd.Index(self.modules_.keys(), dtype=str))
+        return pd.Series(labels, index=self._var(None).index, name=keys.MODULE)
+
+    def get_module_scores(self, adata: Data | None = None) -> pd.DataFrame:
+        """Spots × modules: log2 of the denoised fold change, averaged over a module's genes.
+
+        Of a module with more than 200 genes, 200 of all abundances stand for the rest.
+        """
+        if self.modules_ is None:
+            raise RuntimeError("The model has no modules yet. Call find_modules() first.")
+        counts, spots = self._trained_counts(adata)
+        folds = np.empty((counts.shape[1], len(self.modules_)), np.float32)
+        for number, genes in enumerate(self.modules_.values()):
+            members = counts[self._gene_positions(adata, genes)]
+            folds[:, number] = readout.mean_fold(self.module, members)
+        return spots.table(np.log2(folds), list(self.modules_))
+
+    def get_similar_genes(
+        self, gene: str, n_genes: int = 10, adata: Data | None = None
+    ) -> pd.Series:
+        """The genes with a significant pattern most like that of `gene`.
+
+        Returns
+        -------
+        The correlation of the measured maps, each pixel summed with those around it. It is what a
+        second measurement would show, so it is low for rare genes.
+        """
+        check_count("n_genes", n_genes)
+        counts, spots = self._trained_counts(adata)
+        (query,) = self._gene_positions(adata, gene)
+        correlations = readout.map_correlations(self.module, counts, spots.grid.lattice, query)
+        similarity = pd.Series(correlations, self._var(adata).index)
+        is_candidate = self._significance(counts)[1] <= FDR
+        is_candidate[query] = False
+        return similarity[is_candidate].nlargest(n_genes).rename("correlation")
+
+    def get_saliency(
+        self, latent_dim: int | None = None, gene: str | None = None, adata: Data | None = None
+    ) -> pd.Series:
+        """Per spot: how much the latent moves when a share of a gene's counts is added there.
+
+        Parameters
+        ----------
+        latent_dim
+            One dimension of the latent; by default its length.
+        gene
+            One gene; by default the mean over the 256 most abundant ones.
+        adata
+            See `get_latent_representation`.
+        """
+        if latent_dim is not None:
+            check_count("latent_dim", latent_dim, minimum=0, maximum=self.network_.n_latent - 1)
+        counts, spots = self._trained_counts(adata)
+        counts = counts if gene is None else counts[self._gene_positions(adata, gene)]
+        values = readout.saliency(self.module, counts, latent_dim)
+        return spots.table(values[:, None], ["saliency"])["saliency"]
+
+    def get_latent_traversal(
+        self, latent_dim: int, values: Sequence[float] = (-4, -2, 0, 2, 4)
+    ) -> pd.DataFrame:
+        """Spots × `values`: the decoded fold changes as one latent moves and the rest stay 0."""
+        self._require_trained()
+        check_count("latent_dim", latent_dim, minimum=0, maximum=self.network_.n_latent - 1)
+        latent = torch.zeros(len(values), self.network_.n_latent)
+        latent[:, latent_dim] = torch.tensor(values)
+        return self.spots_.table(readout.decoded_folds(self.module, latent), list(values))
+
+    def sample_prior(self, n_samples: int = 10, *, seed: int | None = None) -> pd.DataFrame:
+        """Spots × samples: the fold changes of imaginary genes, drawn from the prior."""
+        self._require_trained()
+        check_count("n_samples", n_samples)
+        with seeded(self.seed_ if seed is None else seed):
+            latent = self.module.prior.sample(n_samples, self.network_.n_latent)
+        return self.spots_.table(readout.decoded_folds(self.module, latent), list(range(n_samples)))

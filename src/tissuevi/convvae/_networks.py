@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._layers import ConvDecoder, ConvEncoder, Pyramid, dense_layers
-from ._presets import Recipe
+from ._presets import NetworkSettings
 from ._sections import Sections
 
 
@@ -30,12 +30,12 @@ def positive_fold(deviation: Tensor) -> Tensor:
 class PlainNetwork(nn.Module):
     """The notebook's network: raw counts in, and a rate or probability per pixel out."""
 
-    def __init__(self, pyramid: Pyramid, recipe: Recipe) -> None:
+    def __init__(self, pyramid: Pyramid, settings: NetworkSettings) -> None:
         super().__init__()
-        self.encoder = ConvEncoder(pyramid, recipe.channels, recipe.widths)
-        self.output = nn.Linear(recipe.widths[-1], 2 * recipe.n_latent)
-        self.decoder = ConvDecoder(pyramid, recipe.channels, recipe.widths, recipe.n_latent)
-        self.link = torch.sigmoid if recipe.gene_likelihood == "bernoulli" else F.softplus
+        self.encoder = ConvEncoder(pyramid, settings.channels, settings.widths)
+        self.output = nn.Linear(settings.widths[-1], 2 * settings.n_latent)
+        self.decoder = ConvDecoder(pyramid, settings.channels, settings.widths, settings.n_latent)
+        self.link = torch.sigmoid if settings.gene_likelihood == "bernoulli" else F.softplus
 
     def encode(self, counts: Tensor) -> Posterior:
         """The posterior over each gene's latent."""
@@ -60,17 +60,17 @@ class OffsetNetwork(nn.Module):
     posterior of the linear path, and the convolutions learn corrections to it.
     """
 
-    def __init__(self, pyramid: Pyramid, sections: Sections, recipe: Recipe) -> None:
+    def __init__(self, pyramid: Pyramid, sections: Sections, settings: NetworkSettings) -> None:
         super().__init__()
-        self.degrees = recipe.prior_degrees
-        n_latent, n_hidden = recipe.n_latent, recipe.widths[-1]
+        self.degrees = settings.prior_degrees
+        n_latent, n_hidden = settings.n_latent, settings.widths[-1]
         self.sections = sections
         self.loadings = nn.Parameter(torch.zeros(len(sections.shares), n_latent))
         self.log_spread = nn.Parameter(torch.zeros(n_latent))
-        self.encoder = ConvEncoder(pyramid, recipe.channels, recipe.widths)
+        self.encoder = ConvEncoder(pyramid, settings.channels, settings.widths)
         self.joint = dense_layers([n_hidden + n_latent + 1, n_hidden])
         self.output = nn.Linear(n_hidden, 3 * n_latent)
-        self.decoder = ConvDecoder(pyramid, recipe.channels, recipe.widths, n_latent)
+        self.decoder = ConvDecoder(pyramid, settings.channels, settings.widths, n_latent)
         with torch.no_grad():
             for weight in (self.output.weight, self.output.bias, self.decoder.fine.mix.weight):
                 weight *= 0.01

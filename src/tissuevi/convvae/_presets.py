@@ -1,82 +1,65 @@
-"""The two recipes, and the settings that users can change in them."""
+"""The two presets, and the settings that users can change in them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
-from tissuevi._checks import check_choice, check_count
+from tissuevi.base import with_choices
+from tissuevi.data import check_choice, check_count
 
 Likelihood = Literal["poisson", "nb", "bernoulli"]
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Every value that defines a SpatialConvVAE. See that class for the public ones."""
+class NetworkSettings:
+    """The defaults are those of the default preset. See `SpatialConvVAE` for the public ones."""
 
-    network: Literal["offset", "plain"]
-    gene_likelihood: Likelihood
-    n_latent: int
-    n_mc_samples: int
-    channels: list[int]
-    widths: list[int]
-    max_dense_pixels: int
-    batch_size: int
-    max_epochs: int
-    max_steps: int | None  # shortens the training where there are many genes
-    lr: float
-    decay_share: float
-    early_stopping: bool
-    denoiser_steps: int
+    network: Literal["offset", "plain"] = "offset"
+    gene_likelihood: Likelihood = "poisson"
+    n_latent: int = 20
+    n_mc_samples: int = 1
+    channels: list[int] = field(default_factory=lambda: [4, 8])
+    widths: list[int] = field(default_factory=lambda: [64])
+    max_dense_pixels: int = 256
     n_rings: int = 3  # the neighbourhoods that the denoiser sees
     denoiser_width: int = 16
     prior_degrees: float = 4.0  # of the offset network's Student prior
 
 
+@dataclass(frozen=True)
+class TrainingSettings:
+    """The defaults are those of the default preset."""
+
+    batch_size: int = 128
+    max_epochs: int = 100
+    max_steps: int | None = 400  # shortens the training where there are many genes
+    lr: float = 3e-3
+    weight_decay: float = 0
+    decay_share: float = 0.5
+    early_stopping: bool = True
+    denoiser_steps: int = 300
+
+
 PRESETS = {
-    "default": Recipe(
-        network="offset",
-        gene_likelihood="poisson",
-        n_latent=20,
-        n_mc_samples=1,
-        channels=[4, 8],
-        widths=[64],
-        max_dense_pixels=256,
-        batch_size=128,
-        max_epochs=100,
-        max_steps=400,
-        lr=3e-3,
-        decay_share=0.5,
-        early_stopping=True,
-        denoiser_steps=300,
-    ),
-    "paper": Recipe(
-        network="plain",
-        gene_likelihood="poisson",
-        n_latent=4,
-        n_mc_samples=1,
-        channels=[16, 32],
-        widths=[1024, 512],
-        max_dense_pixels=400,
-        batch_size=64,
-        max_epochs=40,
-        max_steps=None,
-        lr=1e-4,
-        decay_share=0,
-        early_stopping=False,
-        denoiser_steps=0,
+    "default": (NetworkSettings(), TrainingSettings()),
+    "paper": (
+        NetworkSettings(
+            "plain", n_latent=4, channels=[16, 32], widths=[1024, 512], max_dense_pixels=400
+        ),
+        TrainingSettings(64, 40, None, 1e-4, decay_share=0, early_stopping=False, denoiser_steps=0),
     ),
 }
 
-# Presence and absence have no total to take as an offset, and no counts to split.
-_BINARY: dict[str, Any] = {"network": "plain", "max_steps": 2000, "denoiser_steps": 0}
 
-
-def make_recipe(preset: str, choices: dict[str, Any]) -> Recipe:
+def make_preset(preset: str, choices: dict[str, Any]) -> tuple[NetworkSettings, TrainingSettings]:
     """The preset with the user's `choices`, checked."""
     check_choice("preset", preset, PRESETS)
-    recipe = replace(PRESETS[preset], **choices)
-    check_choice("gene_likelihood", recipe.gene_likelihood, get_args(Likelihood))
-    check_count("n_latent", recipe.n_latent)
-    check_count("n_mc_samples", recipe.n_mc_samples)
-    if recipe.gene_likelihood == "bernoulli" and recipe.network == "offset":
-        recipe = replace(recipe, **_BINARY)
-    return recipe
+    network, training = with_choices(PRESETS[preset][0], choices), PRESETS[preset][1]
+    check_choice("gene_likelihood", network.gene_likelihood, get_args(Likelihood))
+    check_count("n_latent", network.n_latent)
+    check_count("n_mc_samples", network.n_mc_samples)
+    if network.gene_likelihood == "bernoulli" and network.network == "offset":
+        # Presence and absence have no total to take as an offset, and no counts to split.
+        return replace(network, network="plain"), replace(
+            training, max_steps=2000, denoiser_steps=0
+        )
+    return network, training

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ._lattice import Lattice
+from .grid import Lattice
 
 
 class Sections(nn.Module):

@@ -5,8 +5,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from tissuevi._inputs import membership
-from tissuevi._sparse import SparseMatrix, leading_eigenvectors
+from tissuevi.data import membership
+from tissuevi.linalg import SparseMatrix, leading_eigenvectors
 
 from ._networks import OffsetNetwork
 

@@ -6,7 +6,7 @@ from anndata import AnnData
 from scipy import sparse
 from sklearn.datasets import make_moons
 
-from tissuevi import _constants as keys
+from tissuevi.data import keys
 
 from ._layouts import Layout, place_spots, section, unit_square
 

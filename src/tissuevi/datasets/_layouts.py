@@ -7,8 +7,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_choice, check_count
+from tissuevi.data import check_choice, check_count, keys
 
 Layout = Literal["hex", "square", "cells"]
 

@@ -6,9 +6,7 @@ from anndata import AnnData, concat
 from mudata import MuData
 from scipy import sparse
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_count
-from tissuevi._files import quiet_mudata
+from tissuevi.data import check_count, keys, quiet_mudata
 
 from ._layouts import Layout, place_spots, section, unit_square
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tissuevi._sparse import ShiftedSparse
+from tissuevi.linalg import ShiftedSparse, matrix_root
 
 from ._layers import dense_layer
 
@@ -22,6 +22,18 @@ def _regression(latent: Tensor, weights: Tensor, sums: Tensor) -> Tensor:
     return torch.linalg.solve(gram + ridge, latent.T @ sums)
 
 
+class Reconstruction(NamedTuple):
+    """H before its last layer. The loss on all genes never needs H itself, which is dense."""
+
+    hidden: Tensor
+    output: nn.Linear
+
+    @property
+    def mean(self) -> Tensor:
+        """H."""
+        return self.output(self.hidden)
+
+
 class GeneDecoder(nn.Module):
     """The paper's two dense layers, from Z to the scaled genes H."""
 
@@ -30,15 +42,15 @@ class GeneDecoder(nn.Module):
         self.hidden = dense_layer(n_latent, n_hidden)
         self.output = nn.Linear(n_hidden, n_genes)
 
-    def forward(self, latent: Tensor) -> Tensor:
-        """H."""
-        return self.output(self.hidden(latent))
+    def decode(self, latent: Tensor) -> Reconstruction:
+        """The genes."""
+        return Reconstruction(self.hidden(latent), self.output)
 
-    def error(self, latent: Tensor, genes: ShiftedSparse) -> Tensor:
+    def error(self, decoded: Reconstruction, genes: ShiftedSparse) -> Tensor:
         """Eq. 4, the mean squared error, expanded so that H is never formed."""
-        hidden, weight, bias = self.hidden(latent), self.output.weight, self.output.bias
+        hidden, weight, bias = decoded.hidden, self.output.weight, self.output.bias
         n_spots, n_genes = genes.shape
-        cross = (hidden * (genes @ weight)).sum() + genes.column_sums @ bias
+        cross = (hidden * (genes @ weight)).sum() + (genes.column_sums * bias).sum()
         square = ((hidden.T @ hidden) * (weight.T @ weight)).sum()
         square = square + (2 * weight @ hidden.sum(dim=0) + n_spots * bias) @ bias
         return (genes.sum_of_squares - 2 * cross + square) / (n_spots * n_genes)
@@ -46,9 +58,7 @@ class GeneDecoder(nn.Module):
     def clustering_space(self, latent: Tensor) -> Tensor:
         """H, which the paper clusters, as `n_hidden` columns with the same distances."""
         weight = self.output.weight.double()
-        values, vectors = torch.linalg.eigh(weight.T @ weight)
-        root = (vectors * values.clamp(min=0).sqrt()) @ vectors.T
-        return self.hidden(latent) @ root.to(latent)
+        return self.hidden(latent) @ matrix_root(weight.T @ weight).to(latent)
 
     def metric(self) -> Tensor:
         """The identity, since the clustering space has H's distances already."""
@@ -65,9 +75,13 @@ class ComponentDecoder(nn.Linear):
         self.weight.copy_(START_SHARE * slopes.T)
         self.bias.zero_()
 
-    def error(self, latent: Tensor, components: Tensor) -> Tensor:
+    def decode(self, latent: Tensor) -> Reconstruction:
+        """The components."""
+        return Reconstruction(latent, self)
+
+    def error(self, decoded: Reconstruction, components: Tensor) -> Tensor:
         """Grows with a spot's distance rather than its square, so that outliers do not steer."""
-        return 2 * ((self(latent) - components).square().mean(dim=1) + 0.1).sqrt().mean()
+        return 2 * ((decoded.mean - components).square().mean(dim=1) + 0.1).sqrt().mean()
 
     def clustering_space(self, latent: Tensor) -> Tensor:
         """Z itself."""

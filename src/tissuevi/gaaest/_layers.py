@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch_geometric.nn import MessagePassing
 
-from tissuevi._sparse import ShiftedSparse, SparseMatrix
+from tissuevi.linalg import SparseMatrix
 
-Features = Tensor | ShiftedSparse
+from .preprocessing import Features
 
 
 def _weight(n_in: int, n_out: int, gain: float = 1.0) -> nn.Parameter:
@@ -22,15 +23,15 @@ def _activation(width: int) -> nn.Module:
     return nn.Sequential(nn.BatchNorm1d(width), nn.ELU(inplace=True))
 
 
-class GraphAttention(nn.Module):
-    """PyG's `GATConv` on a CSR graph, split so that several views can share the projection.
+class GraphAttention(MessagePassing):
+    """`GATConv` on a CSR graph, split so that several views can share the projection.
 
     An edge of weight w counts as w parallel edges. Heads are concatenated, or averaged and given
     a bias in the last layer; a bias before batch normalisation would do nothing.
     """
 
     def __init__(self, n_in: int, n_out: int, n_heads: int, *, is_last: bool) -> None:
-        super().__init__()
+        super().__init__(aggr="sum")
         width = n_out if is_last else n_out // n_heads
         self.weight = _weight(n_in, n_heads * width)
         self.scorers = nn.ParameterList(_weight(width, 2, gain=0.1) for _ in range(n_heads))
@@ -38,6 +39,14 @@ class GraphAttention(nn.Module):
 
     def _heads(self, projected: Tensor) -> Sequence[Tensor]:
         return projected.chunk(len(self.scorers), dim=1) if len(self.scorers) > 1 else [projected]
+
+    def message(self, x_j: Tensor, shares: Tensor) -> Tensor:
+        """What an edge carries, if `fuse` is off."""
+        return shares[:, None] * x_j
+
+    def message_and_aggregate(self, _: Tensor, x: Tensor, shares: Tensor, graph: Any) -> Tensor:
+        """The fused path: one sparse product, and no message per edge."""
+        return graph.times(x, shares)
 
     def attention(self, projected: Tensor, graph: SparseMatrix, edges: Tensor) -> list[Tensor]:
         """For each head, the share of each edge in what its receiving spot hears."""
@@ -56,8 +65,8 @@ class GraphAttention(nn.Module):
 
     def forward(self, projected: Tensor, graph: SparseMatrix, edges: Tensor) -> Tensor:
         """Mix `projected = inputs @ weight` over `graph`, with the edge weights `edges`."""
-        shares = self.attention(projected, graph, edges)
-        heads = list(map(graph.times, self._heads(projected), shares))
+        pairs = zip(self._heads(projected), self.attention(projected, graph, edges), strict=True)
+        heads = [self.propagate(graph.tensor, x=x, shares=each, graph=graph) for x, each in pairs]
         if self.bias is None:
             return torch.cat(heads, dim=1) if len(heads) > 1 else heads[0]
         return sum(heads[1:], heads[0]) / len(heads) + self.bias

@@ -1,6 +1,8 @@
 """The GAAEST model class."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -9,33 +11,37 @@ import torch
 from anndata import AnnData
 from mudata import MuData
 from scipy import sparse
+from torch import Tensor
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_choice, check_count, positions_of
-from tissuevi._inputs import Data, DataType, Tissue, checksum, modality_names
-from tissuevi._tables import empty_table
-from tissuevi.base import run_training
-from tissuevi.cluster import DomainClassifier, Repeats
-from tissuevi.pp._batch_biology import Plausibility
-from tissuevi.pp._batches import BatchCorrection, Matching
-from tissuevi.pp._features import Components, Effects, FeatureMap
-from tissuevi.pp._graph import Neighborhoods
-from tissuevi.pp._novelty import KnownTissue
+from tissuevi.base import Indices, Split, Stage, TissueModel, flat_view, reading_once, run_training
+from tissuevi.data import (
+    Data,
+    DataType,
+    Tissue,
+    check_choice,
+    check_count,
+    checksum,
+    empty_table,
+    keys,
+    modality_names,
+    positions_of,
+    record_run,
+    spot_table,
+)
 
-from ._data import SpotData, SpotDataModule
-from ._domains import DomainModel
-from ._module import GAAESTModule
-from ._places import Places
-from ._preprocessing import Modality, fit_preprocessing
-from ._presets import Recipe, make_recipe
-from ._training_plan import GAAESTTrainingPlan
-
-Indices = Sequence[int] | np.ndarray | None
+from ._annotation import write_domains
+from ._data import TileDataModule
+from ._module import GAAESTModule, NetworkSettings
+from ._presets import make_preset
+from ._training_plan import GAAESTTrainingPlan, TrainingSettings
+from .domains import DOMAINS_STAGE, DomainAnalysis, Embedded
+from .preprocessing import PREPROCESSOR_STAGE, GraphInputs, Preprocessor
 
 SPOTS_PER_DECODING = 4096
+MAX_FINDINGS_SHOWN = 5
 
 
-class GAAEST(DomainModel):
+class GAAEST(TissueModel):
     """Embeds spots with a graph attention autoencoder, and finds tissue domains among them.
 
     After Wang et al. 2024, Communications Biology 7:1351. Arguments left as `None` come from
@@ -76,19 +82,11 @@ class GAAEST(DomainModel):
     >>> adata.obs["domain"] = model.find_domains(n_domains=7)
     """
 
-    _saved_kinds: ClassVar = {
-        "recipe": Recipe,
-        "neighborhoods": Neighborhoods,
-        "modality": Modality,
-        "features": FeatureMap,
-        "batch_correction": BatchCorrection,
-        "batch_matching": Matching,
-        "batch_plausibility": Plausibility,
-        "known_tissue": KnownTissue,
-        "batch_effects": Effects,
-        "components": Components,
-        "domain_rule": DomainClassifier,
-        "repeats": Repeats,
+    module: GAAESTModule
+    _stages: ClassVar = {
+        "preprocessor": PREPROCESSOR_STAGE,
+        "module": Stage({"network": NetworkSettings, "training": TrainingSettings}),
+        "analysis": DOMAINS_STAGE,
     }
 
     def __init__(
@@ -113,11 +111,11 @@ class GAAEST(DomainModel):
     ) -> None:
         super().__init__(adata, seed)
         self.init_params_ = self._get_init_params(locals())
-        choices, tissue = self._chosen_options(), self._tissue()
-        recipe = make_recipe(preset, choices)
-        self.recipe_, self.modalities_, places = fit_preprocessing(tissue, recipe, choices)
-        self.classifier_ = self.stability_ = None
-        self._prepared = tissue.fingerprint(), SpotData.of(places, self.modalities_, self.recipe_)
+        chosen, tissue = make_preset(preset, self._chosen_options()), self._tissue()
+        self.preprocessor_, inputs = Preprocessor.fit(tissue, chosen.preprocessing)
+        self.network_, self.training_ = chosen.network, chosen.training
+        self.domains_ = DomainAnalysis(chosen.domains)
+        self._prepared = tissue.fingerprint, inputs
         self._initialize_module()
 
     @classmethod
@@ -186,33 +184,53 @@ class GAAEST(DomainModel):
         modalities = modality_names(mdata, modalities)
         cls._register(mdata, cls._get_setup_method_args(**locals()))
 
+    @property
+    def recipe_(self) -> SimpleNamespace:
+        """The settings of all stages, with `smoothing` and `pool_size` as they were measured."""
+        first, last = self.preprocessor_, self.domains_
+        return flat_view(first.settings, first.scale, self.network_, self.training_, last.settings)
+
+    @property
+    def stability_(self) -> pd.DataFrame | None:
+        """The stability of each number of domains, once that has been chosen automatically."""
+        return self.domains_.stability
+
     def _build_module(self) -> GAAESTModule:
-        recipe, n_genes = self.recipe_, len(self.modalities_[0].features.selected)
-        n_inputs = sum(each.n_inputs for each in self.modalities_)
-        return GAAESTModule(n_inputs, n_genes if recipe.decodes_counts else None, recipe)
-
-    def _check_compatible(self, tissue: Tissue) -> None:
-        for modality, expression in zip(self.modalities_, tissue.modalities, strict=True):
-            modality.features.locate(expression.var)
-
-    def _summary(self) -> str:
-        recipe, sizes = self.recipe_, [len(each.features.selected) for each in self.modalities_]
-        return (
-            f"{' + '.join(map(str, sizes))} genes, n_latent {recipe.n_latent}, "
-            f"smoothing {recipe.smoothing}, pool_size {recipe.pool_size}"
+        preprocessor = self.preprocessor_
+        return GAAESTModule(
+            sum(each.n_inputs for each in preprocessor.modalities),
+            preprocessor.n_counted,
+            self.network_,
+            takes_genes=preprocessor.settings.n_components is None,
+            smoothing=preprocessor.scale.smoothing,
         )
 
-    def _prepare(self, tissue: Tissue) -> SpotData:
-        return SpotData.of(Places(tissue, self.recipe_), self.modalities_, self.recipe_)
+    def _check_compatible(self, tissue: Tissue) -> None:
+        self.preprocessor_.check(tissue)
 
-    def _spot_data(self, adata: Data | None) -> SpotData:
-        return self._cached(self._tissue(adata), self._prepare)
+    def _summary(self) -> str:
+        sizes = (str(len(each.scaler.selected)) for each in self.preprocessor_.modalities)
+        return (
+            f"{' + '.join(sizes)} genes, n_latent {self.network_.n_latent}, "
+            f"smoothing {self.recipe_.smoothing}, pool_size {self.recipe_.pool_size}"
+        )
+
+    def _inputs(self, adata: Data | None) -> GraphInputs:
+        return self._cached(self._tissue(adata), self.preprocessor_.transform)
+
+    def _tiles(self, batch_size: int | None, split: Split) -> TileDataModule:
+        leading = self.preprocessor_.modalities[0] if self.module.count_decoder else None
+        n_hops, max_spots = self.network_.n_layers, self.training_.max_training_spots
+        return TileDataModule(self._inputs(None), n_hops, max_spots, leading, batch_size, split)
 
     def train(
         self,
         max_epochs: int | None = None,
         *,
         batch_size: int | None = None,
+        train_size: float | None = None,
+        validation_size: float | None = None,
+        early_stopping: bool = False,
         accelerator: str = "auto",
         devices: int | list[int] | str = 1,
         plan_kwargs: dict[str, Any] | None = None,
@@ -230,45 +248,182 @@ class GAAEST(DomainModel):
             data with many patterns or several batches.
         batch_size
             Spots per step, taken as compact tiles; 8,192 by default.
+        train_size, validation_size
+            The shares of spots to train on and to hold out for `history["validation_loss"]`. By
+            default none is held out, or a tenth with `early_stopping`.
+        early_stopping
+            Stop when the held-out spots gain no more, and keep the best weights.
         accelerator, devices
             As in scvi-tools. Several devices split the tiles between them.
         plan_kwargs
             `lr` and `weight_decay`.
         **trainer_kwargs
-            Passed to `scvi.train.Trainer`, such as `enable_progress_bar=False`.
+            Passed to `scvi.train.Trainer`, such as `enable_progress_bar=False` or `callbacks`.
         """
-        plan = GAAESTTrainingPlan(self.module, **(plan_kwargs or {}))
-        data = SpotDataModule(self._spot_data(None), self.recipe_, self.modalities_[0], batch_size)
-        max_epochs = data.epochs_for(self.recipe_.n_steps) if max_epochs is None else max_epochs
+        plan = GAAESTTrainingPlan(self.module, self.training_, **(plan_kwargs or {}))
+        split = Split.checked(train_size, validation_size, usual=0.1 if early_stopping else 0)
+        data = self._tiles(batch_size, split)
+        max_epochs = data.epochs_for(self.training_.n_steps) if max_epochs is None else max_epochs
         hardware = {"accelerator": accelerator, "devices": devices}
-        with self._retraining("classifier_", "stability_"):
-            if not self.is_trained_ and isinstance(inputs := data.data.features, torch.Tensor):
-                counts = data.counts and data.counts.to(self.device)
-                self.module.start_from(inputs[data.counted].to(self.device), counts)
+        with self._retraining(domains_=DomainAnalysis(self.domains_.settings)):
+            if not self.is_trained_ and self.preprocessor_.settings.n_components:
+                self.module.start_from(*data.starting_sample(self.device))
             self.module.clusters.centroids = None
-            run_training(self, plan, data, max_epochs, **hardware, **trainer_kwargs)
+            run_training(self, plan, data, max_epochs, early_stopping, **hardware, **trainer_kwargs)
 
     @torch.no_grad()
-    def _latent(self, data: SpotData, batch_size: int | None = None) -> torch.Tensor:
-        """The embedding of the places. It is kept until the weights or the data change."""
+    def _latent(self, data: GraphInputs, batch_size: int | None = None) -> torch.Tensor:
+        """The embedding of the nodes. It is kept until the weights or the data change."""
         self._require_trained()
         weights = (tensor.cpu().numpy() for tensor in self.module.state_dict().values())
-        if (
-            key := (checksum(*weights), self.device, batch_size, data.self_weight)
-        ) not in data.embeddings:
-            latent = torch.empty(len(data), self.recipe_.n_latent, device=self.device)
-            for tile, reached in data.tiles_with_halo(batch_size, self.recipe_.n_layers):
-                embedded = self.module.inference(*data.part(reached, self.device))
+        key = checksum(*weights), self.device, batch_size, data.self_weight
+        if key not in data.embeddings:
+            latent = torch.empty(len(data), self.network_.n_latent, device=self.device)
+            for tile, reached in data.tiles_with_halo(batch_size, self.network_.n_layers):
+                embedded = self.module.inference(*data.part(reached, self.device))["z"]
                 latent[tile] = embedded[np.searchsorted(reached, tile)]
             data.embeddings.clear()
             data.embeddings[key] = latent
         return data.embeddings[key]
 
-    @torch.no_grad()
-    def _clustering_space(self, data: SpotData) -> torch.Tensor:
-        embedding = self.module.decoder.clustering_space(self._latent(data))
-        # The clustering needs double precision, which Apple's GPUs lack.
-        return embedding if embedding.is_cuda else embedding.cpu()
+    def _embedded(self, adata: Data | None) -> Embedded:
+        @torch.no_grad()
+        def embed(inputs: GraphInputs) -> Tensor:
+            return self.module.decoder.clustering_space(self._latent(inputs))
+
+        axes_of = self.module.clustering_axes
+        return Embedded(self._inputs(adata), self.preprocessor_, embed, axes_of, self.seed_)
+
+    def _per_spot(self, values: Any, adata: Data | None, name: str = keys.DOMAIN) -> pd.Series:
+        return pd.Series(values, index=self._data(adata).obs_names, name=name)
+
+    @reading_once()
+    def find_domains(
+        self,
+        n_domains: int | None = None,
+        *,
+        method: str | None = None,
+        smoothing: float | None = None,
+    ) -> pd.Series:
+        """Cluster the registered spots into domains, and keep the rule for `predict` and `save`.
+
+        Parameters
+        ----------
+        n_domains
+            By default the count at which independent clusterings stop agreeing better, up to 100;
+            `model.stability_` keeps the curve. Tissue without spatial structure gets one domain.
+            Asking again needs no more training.
+        method
+            `"consensus"`, an ensemble of spatial mixtures (the default preset's choice); `"gmm"`,
+            mclust's model EEE without R (the paper preset's); `"mclust"`, the R package; or
+            `"leiden"`. The last two need the extras `r` and `leiden`.
+        smoothing
+            The size of the structures sought, for this call: 0 keeps layers one spot thick, and 10
+            or more gives broad regions. By default the model's.
+
+        Returns
+        -------
+        pandas.Series
+            Categorical, on `obs_names`. Domains are numbered from `"0"`, largest first. A
+            warning gives the findings of `check_domains`.
+        """
+        labels = self.domains_.find(self._embedded(None), n_domains, method, smoothing)
+        if len(messages := self.check_domains()["message"]):
+            more = " check_domains() has the rest." if len(messages) > MAX_FINDINGS_SHOWN else ""
+            warnings.warn(" ".join(messages[:MAX_FINDINGS_SHOWN]) + more, stacklevel=3)
+        return self._per_spot(labels, None)
+
+    def rename_domains(self, names: Mapping[str, str]) -> None:
+        """Rename domains from here on. Those that get the same name are merged."""
+        self.domains_.rule = self.domains_.fitted_rule().renamed(names)
+
+    def predict(self, adata: Data | None = None, *, soft: bool = False) -> pd.Series | pd.DataFrame:
+        """The domains of `find_domains`, on the registered data or on other sections.
+
+        Spots that are unlike all of the training tissue get no label, and a warning counts them.
+
+        Returns
+        -------
+        pandas.Series or pandas.DataFrame
+            Categorical labels on `obs_names` or, if `soft`, a spots × domains table. That has the
+            chance that a repeat, with new counts and a new model, puts the spot in each domain.
+            Those of a spot with hardly any counts are closer to equal, and without a label equal.
+        """
+        found = self.domains_.apply(self._embedded(adata))
+        if soft:
+            return found.chances.set_axis(self._data(adata).obs_names)
+        return self._per_spot(found.labels, adata)
+
+    def get_novelty(self, adata: Data | None = None) -> pd.Series:
+        """How unlike the training tissue each spot's neighbourhood is, from 0 to 1.
+
+        From 0.5 on, `predict` gives no label. The training sections themselves have 0. Depth and
+        batch effects do not count.
+        """
+        if any(each.known is None for each in self.preprocessor_.modalities):
+            raise RuntimeError(
+                "This model was saved by version 0.1.0, and holds too little of its training "
+                "tissue to tell what is new. Make and train a new one."
+            )
+        inputs = self._inputs(adata)
+        return self._per_spot(inputs.nodes.at_spots(inputs.novelty).clip(0, 1), adata, "novelty")
+
+    def get_reproducibility(self) -> pd.Series:
+        """For each domain, the share of its spots that a repeat would put in the matching one."""
+        return self.domains_.apply(self._embedded(None)).reproducibility()
+
+    def check_domains(self, patient_key: str | None = None) -> pd.DataFrame:
+        """Look for domains that may be artefacts.
+
+        Those follow depth, mitochondrial share or the tissue's edge and have no genes of their own,
+        or lie in one patient only.
+
+        Parameters
+        ----------
+        patient_key
+            The `obs` column of patients. By default `"patient"` or `"donor"` if there is one, or
+            else the sections.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each finding: the `domain`, the `check`, its `value` from 0 to 1, and a
+            `message`.
+        """
+        obs = spot_table(self._data(None)).obs
+        return self.domains_.apply(self._embedded(None)).artefacts(obs, patient_key)
+
+    @reading_once()
+    def annotate(self, adata: Data | None = None, key_added: str = keys.DOMAIN) -> None:
+        """Write the domains together with all that describes them, so that the two agree.
+
+        Call it again after `rename_domains` or another `find_domains`.
+
+        Parameters
+        ----------
+        adata
+            By default the registered data. Gains `obs[key_added]`, its `"_confidence"`,
+            `obsm[key_added + "_probabilities"]` and the embedding in `obsm["X_gaaest"]`; if another
+            key's run holds that, in `obsm["X_gaaest_" + key_added]`. `uns` gains `key_added` +
+            `"_params"`, `"_reproducibility"`, `"_checks"` and, after an automatic count,
+            `"_stability"`.
+        key_added
+            The `obs` column for the domains.
+        """
+        data, setup, curve = self._data(adata), self.registry_["setup_args"], self.stability_
+        found, tissue = self.domains_.apply(self._embedded(adata)), self._tissue(adata)
+        if curve is not None and curve["chosen"].idxmax() != len(self.domains_.fitted_rule().names):
+            curve = None
+        slots = {
+            "use_rep": write_domains(
+                data, key_added, found, self.get_latent_representation(adata), curve
+            ),
+            "spatial_key": setup["spatial_key"],
+            "sample_key": setup["sample_key"] or setup["batch_key"],
+        }
+        record_run(data, key_added, **slots)
+        for part, values in zip(self._modalities(adata), tissue.modalities, strict=True):
+            record_run(part, key_added, **slots, layer=values.layer, data_type=values.data_type)
 
     def get_latent_representation(
         self,
@@ -288,8 +443,8 @@ class GAAEST(DomainModel):
         batch_size
             Spots per pass; the result does not depend on it.
         """
-        data = self._spot_data(adata)
-        latent = data.places.at_spots(self._latent(data, batch_size).cpu().numpy())
+        data = self._inputs(adata)
+        latent = data.nodes.at_spots(self._latent(data, batch_size).cpu().numpy())
         return latent.copy() if indices is None else latent[np.asarray(indices)]
 
     @torch.no_grad()
@@ -312,19 +467,20 @@ class GAAEST(DomainModel):
         if modality is not None:
             check_choice("modality", modality, names)
             number = names.index(modality)
-        chosen, first = self.modalities_[number], sum(m.n_inputs for m in self.modalities_[:number])
-        features, spots = chosen.features, self._data(adata).obs_names
+        modalities = self.preprocessor_.modalities
+        chosen, first = modalities[number], sum(each.n_inputs for each in modalities[:number])
+        scaler, spots = chosen.scaler, self._data(adata).obs_names
         spots = spots if indices is None else spots[np.asarray(indices)]
-        genes = np.argsort(features.selected)
+        genes = np.argsort(scaler.selected)
         if gene_list is not None:
-            genes = positions_of(gene_list, features.model_genes, "the model's genes")
+            genes = positions_of(gene_list, scaler.model_genes, "the model's genes")
         table = empty_table(len(spots), len(genes))
         latent = torch.tensor(self.get_latent_representation(adata, indices, batch_size=batch_size))
         for start in range(0, len(spots), SPOTS_PER_DECODING):
             rows = slice(start, start + SPOTS_PER_DECODING)
-            decoded = self.module.generative(latent[rows].to(self.device)).cpu().numpy()
+            decoded = self.module.generative(latent[rows].to(self.device))["px"].mean.cpu().numpy()
             table[rows] = chosen.restore(decoded[:, first : first + chosen.n_inputs], genes)
-        return pd.DataFrame(table, index=spots, columns=features.model_genes[genes], copy=False)
+        return pd.DataFrame(table, index=spots, columns=scaler.model_genes[genes], copy=False)
 
     @torch.no_grad()
     def get_attention(
@@ -341,13 +497,20 @@ class GAAEST(DomainModel):
         `get_latent_representation`.
         """
         self._require_trained()
-        check_count("layer", layer, minimum=0, maximum=self.recipe_.n_layers - 1)
-        data, encoder = self._spot_data(adata), self.module.encoder
+        check_count("layer", layer, minimum=0, maximum=self.network_.n_layers - 1)
+        data, encoder = self._inputs(adata), self.module.encoder
         attention, entries = data.graph.copy(), data.graph.copy()
         entries.data = np.arange(entries.nnz)
         for tile, reached in data.tiles_with_halo(batch_size, layer + 1):
             features, graph = data.part(reached, self.device)
             shares = graph.to_scipy(encoder.attention(encoder.project(features), graph, layer))
             attention.data[entries[tile].data] = shares[np.searchsorted(reached, tile)].data
-        attention = sparse.csr_matrix(data.places.links_at_spots(attention))
+        attention = sparse.csr_matrix(data.nodes.links_at_spots(attention))
         return attention if indices is None else attention[np.asarray(indices)]
+
+    def get_normalized_expression(self, *args: Any, **kwargs: Any) -> None:
+        """Does not apply: GAAEST has no model of each gene's counts."""
+        raise NotImplementedError(
+            "GAAEST has no model of each gene's counts. Use get_reconstructed_expression(), or "
+            "SpatialConvVAE to denoise."
+        )

@@ -1,30 +1,28 @@
 """How GAAEST is optimised."""
 
+from dataclasses import dataclass
+
+from scvi.module.base import LossOutput
 from torch import Tensor
 
 from tissuevi.base import TissuePlan
 
-from ._module import Batch, GAAESTModule
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """The defaults are those of the default preset."""
+
+    max_training_spots: int | None = 65_536
+    n_steps: int = 48
+    lr: float = 2.5e-2
+    weight_decay: float = 0
+    decay_share: float = 2 / 3  # the last share of the steps, in which the rate falls to zero
 
 
 class GAAESTTrainingPlan(TissuePlan):
-    """Adam on the module's weighted losses. Arguments left out come from its recipe."""
+    """Adam on the module's weighted losses."""
 
-    def __init__(
-        self, module: GAAESTModule, *, lr: float | None = None, weight_decay: float | None = None
-    ) -> None:
-        recipe = module.recipe
-        super().__init__(
-            module,
-            lr=recipe.lr if lr is None else lr,
-            weight_decay=recipe.weight_decay if weight_decay is None else weight_decay,
-            decay_share=recipe.decay_share,
-        )
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        """Record each term as `<name>_loss`, and return the total."""
-        terms = self.module(batch)
-        self.record(
-            {f"{name}_loss": term for name, term in terms.items()}, batch["targets"].shape[0]
-        )
-        return terms["train"]
+    def metrics(self, output: LossOutput, part: str) -> dict[str, Tensor]:
+        """Each term as `<name>_loss`, followed by `_validation` for held-out spots."""
+        suffix = "" if part == "train" else f"_{part}"
+        return {f"{name}_loss{suffix}": term for name, term in output.extra_metrics.items()}

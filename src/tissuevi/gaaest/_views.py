@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tissuevi._sparse import SparseMatrix
+from tissuevi.linalg import SparseMatrix
 
 from ._layers import Encoder
+from .preprocessing import Features
 
 
 class Views(NamedTuple):
@@ -21,7 +22,7 @@ class Views(NamedTuple):
 
 
 def permuted_views(
-    encoder: Encoder, features: Tensor, graph: SparseMatrix, permutation: Tensor
+    encoder: Encoder, features: Features, graph: SparseMatrix, permutation: Tensor
 ) -> Views:
     """The paper's two graphs: the tissue, and the tissue with its spots' expression permuted."""
     projected = encoder.project(features)
@@ -43,9 +44,10 @@ class SplitViews:
     overlap: float
 
     def __call__(
-        self, encoder: Encoder, features: Tensor, graph: SparseMatrix, permutation: Tensor
+        self, encoder: Encoder, features: Features, graph: SparseMatrix, permutation: Tensor
     ) -> Views:
         # Without noise the network learns to recognise places by the quirks of their spots.
+        assert isinstance(features, Tensor)
         projected = [
             encoder.project(features + self.noise * torch.randn_like(features)) for _ in range(2)
         ]

@@ -11,10 +11,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from tissuevi import _constants as keys
-from tissuevi._checks import preview
-from tissuevi._files import read_data
-from tissuevi._inputs import Data, gene_identifiers, off_tissue
+from tissuevi.data import Data, gene_identifiers, keys, off_tissue, preview, read_data
 
 from ._space_ranger import read_space_ranger
 from ._spatialdata import read_store, read_xenium

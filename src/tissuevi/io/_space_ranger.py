@@ -9,15 +9,14 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.image import imread
 
-from tissuevi import _constants as keys
-from tissuevi._checks import preview
+from tissuevi.data import keys, preview
 
 DEFAULT_BIN_SIZE = 8
 _PIXELS = ["pxl_col_in_fullres", "pxl_row_in_fullres"]
 _COLUMNS = ["barcode", keys.IN_TISSUE, *keys.ARRAY_POSITION, *_PIXELS[::-1]]
 
 
-def binned_folders(folder: Path) -> dict[int, Path]:
+def bin_sizes(folder: Path) -> dict[int, Path]:
     """Visium HD's folder for each bin size in microns; nothing for other data."""
     found = (
         path
@@ -101,7 +100,7 @@ def read_space_ranger(folder: Path, library_id: str, bin_size: float | None) -> 
     """In squidpy's layout. The filtered matrix goes before the raw one."""
     import scanpy as sc
 
-    if binned := binned_folders(folder):
+    if binned := bin_sizes(folder):
         size = bin_size or (DEFAULT_BIN_SIZE if len(binned) > 1 else next(iter(binned)))
         if size not in binned:
             raise ValueError(f"{folder} has no bins of {size:g} µm. Choose from {sorted(binned)}.")

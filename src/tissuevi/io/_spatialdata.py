@@ -9,9 +9,7 @@ import numpy as np
 from anndata import AnnData
 from scipy import ndimage
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_key, preview
-from tissuevi._inputs import read_coordinates
+from tissuevi.data import check_key, keys, preview, read_coordinates
 
 MAX_SIDE = 2000
 

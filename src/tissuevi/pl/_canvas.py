@@ -16,9 +16,8 @@ from matplotlib.collections import EllipseCollection
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from tissuevi._inputs import Data, Groups, members, read_image, read_layout, spot_table
-from tissuevi._runs import run_setting
 from tissuevi.base import TissueModel
+from tissuevi.data import Data, Groups, members, read_image, read_layout, run_setting, spot_table
 
 PANEL_INCHES = 4.0
 MAX_COLUMNS, MAX_ROWS = 4, 6

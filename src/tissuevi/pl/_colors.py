@@ -7,8 +7,7 @@ from matplotlib.colors import to_hex, to_rgba_array
 from matplotlib.lines import Line2D
 from scanpy.plotting import palettes
 
-from tissuevi import _constants as keys
-from tissuevi._inputs import Data
+from tissuevi.data import Data, keys
 
 from ._canvas import as_text
 

@@ -4,10 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_key
-from tissuevi._inputs import Data
-from tissuevi._runs import read_confidence
+from tissuevi.data import Data, check_key, keys, read_confidence
 from tissuevi.tl import domain_composition
 
 from ._canvas import MAX_COLUMNS, Canvas, as_text, one_or_all, panels

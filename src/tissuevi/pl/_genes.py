@@ -7,11 +7,8 @@ from matplotlib.colors import CenteredNorm
 from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_key, positions_of
-from tissuevi._inputs import Data, gene_identifiers
-from tissuevi._runs import run_setting
 from tissuevi.convvae import SpatialConvVAE
+from tissuevi.data import Data, check_key, gene_identifiers, keys, positions_of, run_setting
 from tissuevi.tl import gamma_poisson_denoise
 
 from ._canvas import Canvas, one_or_all, panels

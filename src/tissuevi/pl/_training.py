@@ -6,19 +6,19 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import CenteredNorm
 from matplotlib.ticker import MaxNLocator
 
-from tissuevi._checks import check_count
-from tissuevi._inputs import Data
 from tissuevi.base import TissueModel
+from tissuevi.data import Data, check_count
 from tissuevi.gaaest import GAAEST
 
 from ._canvas import Canvas, frame, panels
 
 
 def training(model: TissueModel) -> list[Axes]:
-    """Plot each loss of either model by epoch, with that of any held-out genes."""
+    """Plot each loss of either model by epoch, with that of any held-out spots or genes."""
     model._require_trained()
     curves: dict[str, dict[str, np.ndarray]] = {}
     for name, table in model.history.items():
+        name = "train_loss_validation" if name == "validation_loss" else name
         part = "validation" if name.endswith("_validation") else "train"
         curves.setdefault(name.removesuffix(f"_{part}"), {})[part] = table.to_numpy()[:, 0]
     if "elbo" in curves:

@@ -1,4 +1,4 @@
-"""Preprocessing: the spatial graph, and the steps that the models run themselves."""
+"""Preprocessing for other tools. The models do their own."""
 
 from ._graph import spatial_graph
 

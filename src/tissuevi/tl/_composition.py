@@ -3,9 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from tissuevi import _constants as keys
-from tissuevi._inputs import Data, read_groups, read_labels, spot_table
-from tissuevi._runs import run_setting
+from tissuevi.data import Data, keys, read_groups, read_labels, run_setting, spot_table
 
 
 def domain_composition(

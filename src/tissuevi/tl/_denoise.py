@@ -9,9 +9,14 @@ from anndata import AnnData
 from scipy import sparse
 from scipy.special import gammaln, xlogy
 
-from tissuevi._checks import positions_of
-from tissuevi._inputs import gene_identifiers, membership, read_expression
-from tissuevi._tables import empty_table, library_sizes
+from tissuevi.data import (
+    empty_table,
+    gene_identifiers,
+    library_sizes,
+    membership,
+    positions_of,
+    read_expression,
+)
 
 _SHAPES = np.geomspace(1e-3, 1e4, 85)
 _N_SIZE_CLASSES = 64

@@ -5,12 +5,13 @@ from typing import Any
 
 from mudata import MuData
 
-from tissuevi import _constants as keys
-from tissuevi._inputs import Data
-from tissuevi.cluster import Method, check_request
+from tissuevi.base import reading_once
+from tissuevi.data import Data, keys
 from tissuevi.gaaest import GAAEST
+from tissuevi.gaaest.domains import check_request
 
 
+@reading_once()
 def spatial_domains(
     adata: Data,
     n_domains: int | None = None,
@@ -23,7 +24,7 @@ def spatial_domains(
     connectivity_key: str | None = None,
     data_type: Any = "counts",
     modalities: Sequence[str] | None = None,
-    method: Method | None = None,
+    method: str | None = None,
     train_kwargs: dict[str, Any] | None = None,
     **model_kwargs: Any,
 ) -> GAAEST:
@@ -55,5 +56,5 @@ def spatial_domains(
     model = GAAEST(data, **model_kwargs)
     model.train(**(train_kwargs or {}))
     model.find_domains(n_domains, method=method)
-    model._annotate(adata, None, key_added)
+    model.annotate(adata, key_added)
     return model

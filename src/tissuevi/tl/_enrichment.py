@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse, stats
 
-from tissuevi._inputs import DataType, membership
+from tissuevi.data import DataType, membership
 
 # Genes with this many counts on both sides, if there are this many, set the level of "no change".
 MIN_GAUGE_COUNTS, MIN_GAUGE_GENES = 10, 20

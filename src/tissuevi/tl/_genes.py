@@ -4,15 +4,22 @@ from typing import Any
 
 from mudata import MuData
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_count
-from tissuevi._inputs import Data, gene_identifiers, one_modality
-from tissuevi._runs import free_key, record_run
+from tissuevi.base import reading_once
 from tissuevi.convvae import SpatialConvVAE
-from tissuevi.convvae._grid import GridKind
-from tissuevi.convvae._significance import FDR
+from tissuevi.convvae.analysis import FDR
+from tissuevi.convvae.grid import GridKind
+from tissuevi.data import (
+    Data,
+    check_count,
+    free_key,
+    gene_identifiers,
+    keys,
+    one_modality,
+    record_run,
+)
 
 
+@reading_once()
 def gene_patterns(
     adata: Data,
     n_modules: int | None = None,

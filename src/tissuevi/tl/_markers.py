@@ -8,21 +8,21 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse, stats
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_count
-from tissuevi._inputs import (
+from tissuevi.data import (
     Data,
     DataType,
+    check_count,
     gene_identifiers,
+    keys,
     members,
     membership,
     one_modality,
     read_expression,
     read_groups,
     read_labels,
+    run_setting,
     spot_table,
 )
-from tissuevi._runs import run_setting
 
 from ._enrichment import Contrast, contrast, enrichment, joined
 

@@ -6,10 +6,7 @@ import numpy as np
 import pandas as pd
 from sklearn import metrics
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_key
-from tissuevi._inputs import Data, spot_table
-from tissuevi._runs import run_setting
+from tissuevi.data import Data, check_key, keys, run_setting, spot_table
 
 # The silhouette compares all pairs, so larger data is scored on a sample of this size.
 MAX_SILHOUETTE_SPOTS = 10_000

@@ -2,12 +2,8 @@
 
 import pandas as pd
 
-from tissuevi import _constants as keys
-from tissuevi._checks import check_key
-from tissuevi._inputs import Data, read_layout, spot_table
-from tissuevi._runs import run_setting
-from tissuevi.cluster import majority_vote
-from tissuevi.pp._graph import links, nearest_distances, pairs_within
+from tissuevi.data import Data, check_key, keys, read_layout, run_setting, spot_table
+from tissuevi.spatial import links, majority_vote, nearest_distances, pairs_within
 
 PAPER_NEIGHBORS = 35
 

@@ -1,0 +1,219 @@
+"""The measured values, read a block of spots at a time from memory or from a backed file."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from anndata.abc import CSCDataset
+from scipy import sparse
+
+from tissuevi.data import keys
+
+from ._checks import check_choice, check_key, preview
+from ._threads import in_threads
+
+_Result = TypeVar("_Result")
+DataType = Literal["counts", "intensities", "normalized"]
+
+BLOCK_ENTRIES = 2_000_000
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def as_csr(matrix: Any) -> sparse.csr_array:
+    """A float32 copy with sorted entries, none of them repeated or zero."""
+    if not sparse.issparse(matrix):
+        matrix = np.asarray(matrix, dtype=np.float32)
+    csr = sparse.csr_array(matrix, dtype=np.float32, copy=True)
+    if not csr.has_sorted_indices:
+        csr = csr.tocsc().tocsr()  # The quickest sort.
+    csr.sum_duplicates()
+    csr.eliminate_zeros()
+    return csr
+
+
+def value_problem(values: np.ndarray, data_type: DataType) -> str | None:
+    """What keeps `values` from being of `data_type`, if anything."""
+    if not np.isfinite(values).all():
+        return "NaN or infinite values"
+    if data_type != "normalized" and (values < 0).any():
+        return "negative values, as scaled data does"
+    if data_type == "counts" and (values != np.rint(values)).any():
+        return "non-integer values, as normalised data does"
+    return None
+
+
+def membership(groups: np.ndarray, n_groups: int | None = None) -> sparse.csr_array:
+    """Groups × items: the matrix that sums the items of each group."""
+    shape = (groups.max() + 1 if n_groups is None else n_groups, len(groups))
+    entries = np.ones(len(groups), np.float32), groups.astype(np.int32)
+    return sparse.csc_array((*entries, np.arange(len(groups) + 1, dtype=np.int32)), shape).tocsr()
+
+
+@dataclass(eq=False)
+class Expression:
+    """Spots × genes. Whatever is read is checked against `data_type`, and the whole never copied.
+
+    It lies in the `layer` of `source`, which messages call `where`.
+    """
+
+    matrix: Any
+    var: pd.DataFrame
+    data_type: DataType
+    source: AnnData = field(repr=False)
+    layer: str | None
+    where: str
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Spots and genes."""
+        return self.matrix.shape
+
+    def _checked(self, block: Any) -> sparse.csr_array:
+        values = as_csr(block)
+        if (problem := value_problem(values.data, self.data_type)) is None:
+            return values
+        if value_problem(values.data, "normalized"):
+            raise ValueError(
+                f"{self.where} holds {problem}. Remove those spots or genes, or fill them in. If "
+                "they come from joining sections, keep the genes that all have with join='inner'."
+            )
+        raise ValueError(
+            f"{self.where} should hold {self.data_type} but has {problem}. "
+            f"{_counts_elsewhere(self.source)}. GAAEST also takes data_type='normalized' or "
+            "'intensities'."
+        )
+
+    def _slices(self) -> list[slice]:
+        n_spots, n_genes = self.shape
+        n_entries = self.matrix.nnz if sparse.issparse(self.matrix) else n_spots * n_genes // 4
+        size = max(BLOCK_ENTRIES * n_spots // max(n_entries, 1), 1)
+        return [slice(start, min(start + size, n_spots)) for start in range(0, n_spots, size)]
+
+    def by_block(self, work: Callable[[slice, sparse.csr_array], _Result]) -> list[_Result]:
+        """`work` on each run of spots and their values."""
+        return in_threads(lambda run: work(run, self._checked(self.matrix[run])), self._slices())
+
+    def rows(self, spots: np.ndarray) -> sparse.csr_array:
+        """The values of the ascending `spots`."""
+        if sparse.issparse(self.matrix):
+            return self._checked(self.matrix[spots])
+        # Files are quick to read only in runs.
+        parts = []
+        for run in self._slices():
+            if len(wanted := spots[slice(*np.searchsorted(spots, [run.start, run.stop]))]):
+                parts.append(self._checked(self.matrix[run][wanted - run.start]))
+        return sparse.vstack(parts, format="csr")
+
+    def columns(self, genes: np.ndarray) -> sparse.csr_array:
+        """The values of some genes at all spots."""
+        return sparse.vstack(self.by_block(lambda _, values: values[:, genes]), format="csr")
+
+    def summed(self, groups: np.ndarray) -> sparse.csr_array:
+        """Groups × genes, where `groups` numbers the group of each spot."""
+
+        def partial_sums(spots: slice, values: sparse.csr_array) -> tuple:
+            present, local = np.unique(groups[spots], return_inverse=True)
+            return present, membership(local) @ values
+
+        present, sums = zip(*self.by_block(partial_sums), strict=True)
+        return membership(np.concatenate(present)) @ sparse.vstack(sums, format="csr")
+
+    def spots_holding(self, n_entries: int) -> int:
+        """About how many spots have `n_entries` values other than zero between them."""
+        probes = self.rows(np.arange(0, self.shape[0], -(-self.shape[0] // 200)))
+        return n_entries * probes.shape[0] // max(probes.nnz, 1)
+
+    @cached_property
+    def totals(self) -> np.ndarray:
+        """Each spot's sum over all genes."""
+        return np.concatenate(self.by_block(lambda _, values: values.sum(axis=1, dtype=float)))
+
+    def digests(self, columns: np.ndarray) -> np.ndarray:
+        """A number for each spot that tells its values in these `columns`; -1 is left out."""
+        keys = np.zeros(self.shape[1] + 1, np.uint64)
+        keys[columns] = np.arange(1, len(columns) + 1, dtype=np.uint64) ** 3 * _SCRAMBLER
+
+        def digest(_: slice, values: sparse.csr_array) -> np.ndarray:
+            bits = values.data.view(np.uint32).astype(np.uint64) | 1
+            return sparse.csr_array((bits, values.indices, values.indptr), values.shape) @ keys[:-1]
+
+        return np.concatenate(self.by_block(digest))
+
+    def check(self) -> None:
+        """Refuse bad values now, not when they are first needed."""
+        if not self.totals.any() and not any(self.by_block(lambda _, values: values.nnz)):
+            raise ValueError(f"{self.where} holds only zeros. Pass the measured values.")
+
+    def fingerprint(self) -> tuple:
+        """Differs if the values or the genes' names have changed."""
+        if sparse.issparse(self.matrix):
+            content = checksum(self.matrix.data, self.matrix.indices, self.matrix.indptr)
+        elif self.source.isbacked and not isinstance(self.matrix, np.ndarray):
+            content = Path(self.source.filename).stat().st_mtime_ns
+        else:
+            content = checksum(*(self.matrix[spots] for spots in self._slices()))
+        return content, self.shape, tuple(gene_identifiers(self.var))
+
+
+def checksum(*arrays: np.ndarray) -> int:
+    """A quick digest of the arrays' contents."""
+    digest = 0
+    for array in arrays:
+        digest = zlib.crc32(np.ascontiguousarray(array).data, digest)
+    return digest
+
+
+def _counts_elsewhere(adata: AnnData) -> str:
+    def look_like_counts(matrix: Any) -> bool:
+        values = as_csr(matrix.tocsr()[:1000] if sparse.issparse(matrix) else matrix[:1000])
+        return values.nnz > 0 and value_problem(values.data, "counts") is None
+
+    for name, matrix in adata.layers.items():
+        if name is not None and look_like_counts(matrix):
+            return f"adata.layers[{name!r}] looks like counts: pass layer={name!r}"
+    if adata.raw is not None and look_like_counts(adata.raw.X):
+        return "adata.raw looks like counts: pass adata.raw.to_adata()"
+    return "Name a layer of raw counts with layer="
+
+
+def read_expression(
+    adata: AnnData, layer: str | None, data_type: DataType = "counts", name: str = "adata"
+) -> Expression:
+    """`X` or a layer of the AnnData that messages call `name`."""
+    check_choice("data_type", data_type, get_args(DataType))
+    if layer is not None:
+        check_key("layer", layer, adata.layers, f"{name}.layers")
+    matrix = adata.X if layer is None else adata.layers[layer]
+    if matrix is None:
+        raise ValueError(f"{name}.X is empty. {_counts_elsewhere(adata)}.")
+    if isinstance(matrix, CSCDataset):
+        raise ValueError(
+            "This backed file is stored by column, so it cannot be read in blocks of spots. Load "
+            "it with adata.to_memory(), or save it again with adata.X = adata.X.tocsr()."
+        )
+    if sparse.issparse(matrix):
+        matrix = matrix.tocsr()
+    where = f"{name}.X" if layer is None else f"{name}.layers[{layer!r}]"
+    return Expression(matrix, adata.var, data_type, adata, layer, where)
+
+
+def gene_identifiers(var: pd.DataFrame) -> pd.Index:
+    """A unique name for each gene: its own, followed by its ID where the name repeats."""
+    names = var.index.astype(str)
+    repeated = names.duplicated(keep=False)
+    for column in keys.GENE_IDS:
+        if repeated.any() and column in var:
+            names = names.where(~repeated, names + "|" + var[column].astype(str).to_numpy())
+            break
+    if names.has_duplicates:
+        raise ValueError(
+            f"The gene names {preview(names[names.duplicated()].unique(), 3)} repeat, and no "
+            f"var[{keys.GENE_IDS[0]!r}] tells them apart. Call adata.var_names_make_unique()."
+        )
+    return names

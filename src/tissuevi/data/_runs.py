@@ -1,0 +1,65 @@
+"""The keys that a one-call function was given, so that later calls need not repeat them."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tissuevi.data import keys
+
+from ._checks import check_key
+from ._modalities import Data
+from ._sections import read_labels
+
+_DEFAULTS = {
+    "spatial_key": keys.SPATIAL,
+    "sample_key": None,
+    "layer": None,
+    "data_type": "counts",
+}
+
+
+def record_run(data: Data, key: str, **settings: Any) -> None:
+    """Write `uns[key + "_params"]`."""
+    given = {name: value for name, value in settings.items() if isinstance(value, str)}
+    data.uns[key + keys.PARAMS_SUFFIX] = given
+
+
+def run_setting(data: Data, key: str, name: str, default: Any = None) -> Any:
+    """The recorded setting or its default. Sections whose column was dropped are forgotten."""
+    recorded = data.uns.get(key.removesuffix(keys.REFINED_SUFFIX) + keys.PARAMS_SUFFIX, {})
+    value = recorded.get(name, _DEFAULTS.get(name, default))
+    return None if name == "sample_key" and value not in data.obs else value
+
+
+def free_key(data: Data, key: str, usual: str, suffix: str, results: pd.DataFrame) -> str:
+    """Where the run under `key` may put its embedding: the `usual` place, unless another has it.
+
+    A run is still there if `results` has a column of its key and `suffix`.
+    """
+    others = (name.removesuffix(keys.PARAMS_SUFFIX) for name in data.uns)
+    is_taken = any(
+        data.uns[other + keys.PARAMS_SUFFIX].get("use_rep", usual) == usual
+        for other in others
+        if other != key and other + keys.PARAMS_SUFFIX in data.uns and other + suffix in results
+    )
+    return f"{usual}_{key}" if is_taken else usual
+
+
+def read_confidence(data: Data, key: str) -> np.ndarray:
+    """That of the labels now in `obs[key]`, which may since have been renamed or merged."""
+    check_key("key", key + keys.CONFIDENCE_SUFFIX, data.obs, "adata.obs")
+    if (chances := data.obsm.get(key + keys.PROBABILITIES_SUFFIX)) is None:
+        return data.obs[key + keys.CONFIDENCE_SUFFIX].to_numpy(float)
+    labels = read_labels(data.obs, key).codes
+    is_labelled = (labels >= 0) & (
+        chances.max(axis=1) > chances.min(axis=1) - (chances.shape[1] == 1)
+    )
+    holds = np.zeros((labels.max() + 1, chances.shape[1]), dtype=bool)
+    holds[labels[is_labelled], chances[is_labelled].argmax(axis=1)] = True
+    if (holds.sum(axis=0) > 1).any():
+        raise ValueError(
+            f"adata.obs[{key!r}] has changed since its confidence was written. Write both anew "
+            f"with model.annotate(adata, {key!r})."
+        )
+    return np.where(is_labelled, (chances * holds[labels]).sum(axis=1), np.nan)

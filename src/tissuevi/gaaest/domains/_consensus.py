@@ -1,0 +1,126 @@
+"""Domains on which many spatial mixtures agree.
+
+A single mixture depends on its start and often spends clusters on outliers. An ensemble over
+starts, smoothing scales and numbers of components does neither.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor
+
+from tissuevi.linalg import SparseMatrix, kmeans
+
+from ._potts import spatial_mixtures
+from ._stability import agreements
+
+DIMENSIONS = (8, 12, 18)
+# A multiple of 16 keeps the softmax vectorised.
+N_STARTS = 16
+N_JURIES, JURY_SIZE = 24, 24
+# Domains of few spots repeat less often than the mixtures let on, and small juries show that.
+SPOTS_PER_JUROR, MIN_JURY_SIZE = 25, 6
+MIN_GROUPS = 60
+SKETCH_WIDTH = 256
+# A cluster is a crumb below both this size and this share of the mean size.
+CRUMB_SPOTS, CRUMB_SHARE = 10, 0.05
+
+
+def average_linkage(
+    similarity: np.ndarray, sizes: np.ndarray, n_clusters: int
+) -> Iterator[np.ndarray]:
+    """The group that owns each group, at first and after each merge down to `n_clusters`.
+
+    SciPy's linkage cannot weigh groups by their size.
+    """
+    owner, similarity, sizes = np.arange(len(sizes)), similarity.copy(), sizes.copy()
+    np.fill_diagonal(similarity, -np.inf)
+    yield owner
+    for _ in range(len(sizes) - n_clusters):
+        kept, gone = divmod(similarity.argmax(), len(sizes))
+        sums = sizes[kept] * similarity[kept] + sizes[gone] * similarity[gone]
+        sizes[kept] += sizes[gone]
+        similarity[kept] = similarity[:, kept] = sums / sizes[kept]
+        similarity[gone] = similarity[:, gone] = -np.inf
+        yield (owner := np.where(owner == gone, kept, owner))
+
+
+def ensemble_votes(
+    views: Sequence[Tensor], n_clusters: int, neighbors: SparseMatrix, rng: Generator
+) -> Tensor:
+    """Spots × mixtures × clusters: the memberships of mixtures on all `views` of the tissue."""
+    mixtures = [
+        spatial_mixtures(view, n_dimensions, n_clusters, neighbors, rng, N_STARTS).mT
+        for view in views
+        for n_dimensions in DIMENSIONS
+    ]
+    return torch.cat(mixtures, dim=1)
+
+
+def _merged(similarity: np.ndarray, sizes: np.ndarray, n_clusters: int) -> np.ndarray:
+    """Each group's cluster, numbered by size. Those from `n_clusters` on are crumbs."""
+    crumb = min(CRUMB_SPOTS, CRUMB_SHARE * sizes.sum() / n_clusters)
+    # Outliers merge last, and would take the places of domains. So they do not count.
+    steps = list(average_linkage(similarity, sizes, n_clusters))
+    whole = (
+        each for each in steps[::-1] if np.sum(np.bincount(each, sizes) >= crumb) >= n_clusters
+    )
+    owner = next(whole, steps[-1])
+    return np.argsort(-np.bincount(owner, sizes), kind="stable").argsort()[owner]
+
+
+class Consensus:
+    """Merges the spots that the mixtures tend to put together, into at most `n_clusters` domains.
+
+    Smoothing makes bands along borders and halos around odd cells, on which mixtures spend
+    clusters. To `diffuse` the votes as well makes what is thinner than the smoothing merge first.
+
+    One early merge can tip a whole tree. So each of several juries, drawn from the mixtures, merges
+    for itself. The most typical verdict counts, and the others show how else it might have gone.
+    """
+
+    def __init__(
+        self, votes: Tensor, n_clusters: int, diffuse: Callable[[Tensor], Tensor], rng: Generator
+    ) -> None:
+        self._votes, self._diffuse = votes, diffuse
+        votes = votes.flatten(1)
+        # A random projection keeps the distances between the votes, and is far quicker to group.
+        sketch = diffuse(votes @ torch.randn(votes.shape[1], SKETCH_WIDTH, generator=rng).to(votes))
+        # Linkage on groups of like-voted spots stands in for linkage on all pairs of spots.
+        self._groups = kmeans(sketch, min(max(MIN_GROUPS, 3 * n_clusters), len(votes)), 4, rng)
+        self._sizes = self._groups.bincount().cpu().numpy()
+        weights = diffuse(F.one_hot(self._groups).to(votes))
+        self._sums = (weights.T @ votes).view(-1, *self._votes.shape[1:])
+        self._weights = weights.sum(dim=0)
+        orders = torch.rand(N_JURIES, self._votes.shape[1], generator=rng).argsort(dim=1)
+        self._juries = orders[:, :JURY_SIZE].to(votes.device)
+
+    def _verdicts(self, n_clusters: int, juries: Tensor) -> list[Tensor]:
+        """Each jury's cluster for each group."""
+        means = (self._sums / self._weights[:, None, None])[:, juries].flatten(2)
+        similarities = torch.einsum("gjv,hjv->jgh", means, means).cpu().double().numpy()
+        merged = (_merged(each, self._sizes, n_clusters) for each in similarities)
+        return [torch.tensor(each).to(self._groups) for each in merged]
+
+    def _scores(self, verdict: Tensor, n_clusters: int, jury: Tensor | slice) -> Tensor:
+        """How often each spot shares a mixture's cluster with each domain."""
+        members = F.one_hot(verdict)[:, :n_clusters].to(self._sums)
+        centres = self._sums[:, jury].flatten(1).T @ (members / (self._weights @ members))
+        return self._diffuse(self._votes[:, jury].flatten(1) @ centres)
+
+    def cut(self, n_clusters: int) -> tuple[Tensor, list[Tensor]]:
+        """Each spot's domain, and its domain by each jury."""
+        verdicts = self._verdicts(n_clusters, self._juries)
+        sizes = torch.tensor(self._sizes).to(self._groups)
+        typical = verdicts[agreements(torch.stack(verdicts, dim=1), sizes).sum(dim=0).argmax()]
+        # Spots leave their group for the domain that they most often share a cluster with. That
+        # undoes most of the luck in the grouping.
+        scores = self._scores(typical, n_clusters, slice(None))
+        labels = scores.argmax(dim=1)
+        if len(labels.unique()) < scores.shape[1]:
+            labels = typical[self._groups].where(typical[self._groups] < n_clusters, labels)
+        juries = self._juries[:, : max(len(labels) // n_clusters // SPOTS_PER_JUROR, MIN_JURY_SIZE)]
+        pairs = zip(self._verdicts(n_clusters, juries), juries, strict=True)
+        return labels, [self._scores(each, n_clusters, jury).argmax(dim=1) for each, jury in pairs]

@@ -1,3 +1,4 @@
+import os
 import re
 import signal
 import subprocess
@@ -86,3 +87,56 @@ def test_an_interrupted_run_leaves_the_earlier_output_whole(source, tmp_path, mo
     with pytest.raises(SystemExit, match="130"):
         main([*command, "2"])
     assert files() == before
+
+
+def test_a_study_keeps_its_columns_and_a_new_run_leaves_no_old_files(tissue, tmp_path):
+    paths = [tmp_path / f"{name}.h5ad" for name in ("切片" * 30, "B", "b")]
+    for path, patient in zip(paths, (7, 7, "7b"), strict=True):
+        tissue.obs["patient"] = patient
+        tissue.write_h5ad(path)
+    out = ["--out", str(tmp_path / "out"), "--n-domains=3", "--overwrite"]
+    main(["domains", *map(str, paths), *out, "--sample-key=patient"])
+    obs = ad.read_h5ad(tmp_path / "out/domains.h5ad").obs
+    assert obs["patient"].tolist() == ["7"] * 800 + ["7b"] * 400
+    assert obs["section"].nunique() == 3
+    assert len({path.name.lower() for path in (tmp_path / "out/domains_by_section").iterdir()}) == 3
+    main(["domains", str(paths[1]), *out])
+    assert not (tmp_path / "out/domains_by_section").exists()
+
+
+def test_a_run_that_finishes_second_does_not_mix_its_files_in(source, tmp_path, monkeypatch):
+    save, rival = tvi.GAAEST.save, tmp_path / "out/domains.csv"
+    rival.parent.mkdir()
+    monkeypatch.setattr(tvi.GAAEST, "save", lambda *args: (save(*args), rival.touch()))
+    with pytest.raises(SystemExit, match="--overwrite"):
+        main(["domains", source, "--out", str(rival.parent), "--n-domains=3"])
+    assert list(rival.parent.iterdir()) == [rival]
+
+
+FULL_DISK = """
+import resource, signal, sys, torch, tissuevi.cli
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+try:
+    tissuevi.cli.main(sys.argv[1:])
+finally:
+    print("threads:", torch.get_num_threads())
+"""
+
+
+def test_a_full_disk_gives_a_message_and_the_limit_on_threads_holds(tissue, tmp_path):
+    tissue.layers["large"] = np.random.default_rng(0).random(tissue.shape)
+    tissue.layers["larger"] = tissue.layers["large"] + 1
+    tissue.write_h5ad(tmp_path / "in.h5ad")
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", FULL_DISK, "domains", "in.h5ad", "--out=out", "--n-domains=3"],
+        cwd=tmp_path,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("tissuevi: ")
+    assert "Traceback" not in done.stderr
+    assert "threads: 1" in done.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["in.h5ad"]

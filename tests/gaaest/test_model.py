@@ -216,7 +216,8 @@ def test_one_call_leaves_the_data_and_the_process_alone(call, tissue, tmp_path, 
 
 def test_results_survive_a_file_and_go_into_squidpy(tissue, tmp_path, capfd):
     tvi.tl.spatial_domains(tissue)
-    assert "48/48" in "".join(capfd.readouterr())
+    (line,) = "".join(capfd.readouterr()).splitlines()
+    assert "48/48" in line
     tvi.pp.spatial_graph(tissue)
     tissue.write_h5ad(tmp_path / "tissue.h5ad")
     again = ad.read_h5ad(tmp_path / "tissue.h5ad")

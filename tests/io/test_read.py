@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 
 import anndata as ad
 import h5py
@@ -9,7 +10,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-import zarr
 from scipy import io as scipy_io
 from sklearn.metrics import adjusted_rand_score as ari
 
@@ -167,10 +167,6 @@ def test_xenium_gives_a_file_for_its_explorer(tmp_path):
     x, y = cells.obsm["spatial"].T
     columns = {"cell_id": cells.obs_names, "x_centroid": x, "y_centroid": y, "cell_area": 50.0}
     pd.DataFrame(columns).to_parquet(run / "cells.parquet")
-    specs = {"analysis_sw_version": "xenium-1.0.2", "pixel_size": 0.2125}
-    (run / "experiment.xenium").write_text(json.dumps(specs))
-    with zarr.storage.ZipStore(run / "cells.zarr.zip", mode="w") as store:
-        zarr.create_group(store)
     main(["domains", str(run), "--out", str(tmp_path / "out"), "--n-domains", "3"])
     table = pd.read_csv(tmp_path / "out/domains.csv")
     assert table.columns.tolist() == ["cell_id", "group"]
@@ -201,3 +197,121 @@ def test_mudata_files_and_zarr_stores(tissue, tmp_path):
     pd.testing.assert_frame_equal(tvi.io.read(store).to_df(), tissue.to_df())
     with pytest.raises(SystemExit, match="inside an input"):
         main(["domains", str(store), "--out", str(store / "out")])
+
+
+def segmented(cells, folder):
+    cells.obs_names = [f"cellid_{number + 5:09d}-1" for number in range(cells.n_obs)]
+    (folder := folder / "outs/segmented_outputs").mkdir(parents=True)
+    write_h5(cells, folder / "filtered_feature_cell_matrix.h5")
+    corners = np.array([[-2, -1], [1, -1], [1, 2], [-2, -1]])
+    features = [
+        {
+            "geometry": {"type": "Polygon", "coordinates": [(point + corners).tolist()]},
+            "properties": {"cell_id": number + 5},
+        }
+        for number, point in enumerate(cells.obsm["spatial"])
+    ]
+    for name in ("cell", "graphclust_annotated_cell"):
+        (folder / f"{name}_segmentations.geojson").write_text(
+            json.dumps({"features": features[::-1]})
+        )
+
+
+def geo(cells, folder):
+    inner = space_ranger(cells, folder / "inner", "filtered_feature_bc_matrix")
+    for path in [path for path in inner.rglob("*") if path.is_file()]:
+        (folder / f"GSM7_a_{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    shutil.rmtree(inner)
+
+
+def cosmx(cells, folder):
+    names = pd.DataFrame(
+        {"fov": np.arange(cells.n_obs) % 3 + 1, "cell_ID": np.arange(cells.n_obs) // 3 + 1}
+    )
+    counts = names.join(cells.to_df().reset_index(drop=True))
+    pd.concat([counts[:1].assign(cell_ID=0), counts]).to_csv(
+        folder / "s_exprMat_file.csv.gz", index=False
+    )
+    names[["CenterX_global_px", "CenterY_global_px"]] = cells.obsm["spatial"]
+    names[::-1].to_csv(folder / "s_metadata_file.csv.gz", index=False)
+
+
+def merscope(cells, folder):
+    names = pd.Index(
+        4_000_000_000_000_000_000_000 + np.arange(cells.n_obs).astype(object), name="cell"
+    )
+    cells.to_df().set_axis(names).to_csv(folder / "cell_by_gene.csv")
+    table = pd.DataFrame(cells.obsm["spatial"], names.rename("EntityID"), ["center_x", "center_y"])
+    table[::-1].to_csv(folder / "cell_metadata.csv")
+
+
+def gem(cells, folder, **columns):
+    counts = cells.X.tocoo()
+    x, y = 2 * cells.obsm["spatial"][counts.row].T
+    table = pd.DataFrame(
+        {"geneID": cells.var_names[counts.col], "x": x, "y": y, "MIDCount": counts.data}
+    )
+    table = table.assign(**(columns or {"CellID": counts.row + 1001}))
+    (folder / "chip.tissue.gem").write_text(
+        "#FileFormat=GEMv0.1\n" + table.to_csv(sep="\t", index=False)
+    )
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("write", [segmented, geo, cosmx, merscope, gem])
+def test_each_layout_gives_its_counts_and_positions(tissue, tmp_path, write, monkeypatch):
+    write(tissue, tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    found = tvi.io.read("~")
+    np.testing.assert_array_equal(found[:, tissue.var_names].X.toarray(), tissue.X.toarray())
+    np.testing.assert_allclose(found.obsm["spatial"], tissue.obsm["spatial"], atol=1e-6)
+
+
+def test_molecules_are_summed_in_bins(tissue, tmp_path):
+    gem(tissue, tmp_path, ExonCount=1)
+    found = tvi.io.read(tmp_path, bin_size=500)
+    expected = tissue.to_df().groupby(list((tissue.obsm["spatial"] // 500).T)).sum()
+    np.testing.assert_array_equal(found.to_df()[tissue.var_names], expected)
+    np.testing.assert_allclose(found.obsm["spatial"], 500 * expected.index.to_frame() + 250)
+
+
+def test_an_aggregate_names_its_libraries(tissue, tmp_path):
+    tissue.obs_names = [f"AC{number % 200}-{number // 200 + 1}" for number in range(400)]
+    table = space_ranger(tissue, tmp_path) / "spatial/tissue_positions.csv"
+    table.rename(tmp_path / "aggr_tissue_positions.csv")
+    (tmp_path / "aggregation.csv").write_text("library_id,molecule_h5\n11,a.h5\n1,b.h5\n")
+    found = tvi.io.read(tmp_path)
+    assert found.obs[tvi.io.sections_key(found)].tolist() == ["11"] * 200 + ["1"] * 200
+
+
+def test_a_folder_that_does_not_fit_is_described(tissue, tmp_path):
+    geo(tissue, tmp_path)
+    (tmp_path / "GSM7_a_tissue_lowres_image.png.gz").write_bytes(b"cut")
+    for path in list(tmp_path.iterdir()):
+        shutil.copy(path, path.with_name(path.name.replace("7_a", "8_b")))
+    with pytest.raises(ValueError, match=r"several samples.*Name one of these files"):
+        tvi.io.read(tmp_path)
+    with pytest.warns(UserWarning, match="GSM8_b_tissue_lowres_image.png.gz is damaged"):
+        assert tvi.io.read(tmp_path / "GSM8_b_matrix.mtx.gz").shape == tissue.shape
+    (folder := tmp_path / "run").mkdir()
+    (folder / "notes.txt").touch()
+    with pytest.raises(ValueError, match=r"holds 'notes\.txt', and is neither"):
+        tvi.io.read(folder)
+    (folder / "cell_by_gene.csv").touch()
+    with pytest.raises(ValueError, match=r"as from MERSCOPE, but lacks 'cell_metadata"):
+        tvi.io.read(folder)
+
+
+def test_a_study_is_joined_by_any_name_of_its_genes_and_a_loss_is_told(tissue, tmp_path):
+    other = tissue[:, ::-1].copy()
+    other.var = pd.DataFrame(
+        {"feature_name": other.var_names.str.upper()}, [f"ENSG{n}.2" for n in range(80)]
+    )
+    paths = [tmp_path / f"{name}.h5ad" for name in "abc"]
+    for adata, path in zip((tissue, other, tissue[:, :9]), paths, strict=True):
+        adata.copy().write_h5ad(path)
+    np.testing.assert_array_equal(
+        tvi.io.read_study(paths[:2]).X[400:].toarray(), tissue.X.toarray()
+    )
+    with pytest.warns(UserWarning, match="9 genes in common, of up to 80; 'c'"):
+        tvi.io.read_study(paths)

@@ -4,6 +4,7 @@ scvi's own fields rewrite the user's matrix, tie a model to one order of the gen
 into `obsp`.
 """
 
+import warnings
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
@@ -18,9 +19,14 @@ from scvi.data.fields import BaseAnnDataField
 from tissuevi.data import (
     Data,
     DataType,
+    ExcludedGenes,
     Expression,
     Groups,
+    is_antibody,
+    is_excluded,
+    is_no_gene,
     one_modality,
+    preview,
     read_coordinates,
     read_expression,
     read_graph,
@@ -74,16 +80,30 @@ class ExpressionField(TissueField):
     """`X` or a layer. Other data may have its genes in any order."""
 
     data_type: DataType = "counts"
+    excluded: ExcludedGenes = None
+    takes_all: bool = False  # as a model of format 1 did, also columns that are no genes
+    is_transfer: bool = False
 
     def read(self, data: Data) -> Expression:
         name, part = one_modality(data, self.mod_key)
         if part.n_obs < 2 or part.n_vars < 1:
             raise ValueError(f"{name} has {part.n_obs} spots and {part.n_vars} genes: too few.")
-        return read_expression(part, self.attr_key, self.data_type, name)
+        left_out = np.zeros(part.n_vars, dtype=bool)
+        if not self.takes_all:
+            left_out = is_excluded(part.var, self.excluded, must_exist=not self.is_transfer)
+        return read_expression(part, self.attr_key, self.data_type, name, left_out)
 
     def register_field(self, adata: Data) -> dict[str, Any]:
-        expression = self.read(adata)
-        names = expression.var.index.astype(str).tolist()
+        var = one_modality(adata, self.mod_key)[1].var
+        if not self.is_transfer and (is_other := is_no_gene(var)).any():
+            hint = " io.split_modalities makes the antibodies a second modality."
+            hint = hint if is_antibody(var[is_other]).any() else ""
+            warnings.warn(
+                f"{is_other.sum()} columns are antibodies or controls, and are left out: "
+                f"{preview(var.index[is_other], 3)}.{hint}",
+                stacklevel=2,
+            )
+        names = var.index.astype(str).tolist()
         return {"n_obs": adata.n_obs, "n_vars": len(names), "column_names": names}
 
     def get_summary_stats(self, state_registry: dict) -> dict[str, int]:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from mudata import MuData
@@ -65,8 +66,12 @@ class TissueFields(NamedTuple):
         if is_transfer:
             columns = spot_table(data).obs.columns
             groups = {name: key if key in columns else None for name, key in groups.items()}
+        excluded = per_modality(args.get("exclude_genes"), None, names or ["adata"])
+        expression = partial(
+            ExpressionField, takes_all="exclude_genes" not in args, is_transfer=is_transfer
+        )
         return cls(
-            list(map(ExpressionField, registry_keys, slots, layers, mod_keys, data_types)),
+            list(map(expression, registry_keys, slots, layers, mod_keys, data_types, excluded)),
             CoordinatesField.found_in(data, "coordinates", "obsm", args["spatial_key"]),
             GroupField.found_in(data, "sample", "obs", groups["sample"]),
             GroupField.found_in(data, "batch", "obs", groups["batch"]),
@@ -90,7 +95,7 @@ class TissueFields(NamedTuple):
             )
         coordinates, is_named = self.coordinates.read(table), not self.samples.is_empty
         sections = (self.samples if is_named else self.batches).read(table)
-        check_not_stacked(table.obs, coordinates, sections, is_named=is_named)
+        check_not_stacked(table, coordinates, sections, is_named=is_named)
         batches = None if self.batches.is_empty else self.batches.read(table)
         graph, indices = self.graph.read(table), read_array_indices(table.obs)
         return Tissue(modalities, coordinates, sections, batches, graph, indices)

@@ -94,7 +94,7 @@ def _gaaest_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Ten
         "modalities": modalities,
     }
     for modality in modalities:
-        modality["scaler"] = modality.pop("features") | {"clip": 10.0}
+        modality["scaler"] = modality.pop("features") | {"clip": 10.0, "aliases": []}
         modality["known"] = None
         if modality["batches"] is not None:
             modality["batches"]["sections"] = {}

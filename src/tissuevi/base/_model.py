@@ -20,6 +20,7 @@ from scvi.module.base import BaseModuleClass
 
 from tissuevi.data import Data, Tissue, check_count, modalities_of, read_data, staged, write_data
 
+from ._machine import usable_accelerator
 from ._manager import SETUP_KEYS, TissueFields, TissueManager, reading_once
 from ._storage import Stage, decode_stages, read_model, write_model
 from ._training_plan import seeded
@@ -85,6 +86,8 @@ class TissueModel(BaseModelClass):
 
     @classmethod
     def _register(cls, data: Data, setup: dict[str, Any], source: dict | None = None) -> None:
+        if not isinstance(excluded := setup["setup_args"].get("exclude_genes"), str | None):
+            setup["setup_args"]["exclude_genes"] = list(map(str, excluded))
         manager = TissueManager(setup)
         manager.register_fields(data, source)
         cls.register_manager(manager)
@@ -181,7 +184,7 @@ class TissueModel(BaseModelClass):
         **anndata_write_kwargs
             Passed to the data's `write`.
         """
-        folder = Path(dir_path)
+        folder = Path(dir_path).expanduser()
         names = MODEL_FILE, DATA_FILES[self.registry_["setup_method_name"]]
         model_file, data_file = (f"{prefix or ''}{name}" for name in names)
         for name in [model_file, data_file] if save_anndata else [model_file]:
@@ -222,7 +225,7 @@ class TissueModel(BaseModelClass):
         backup_url
             Where to download `model.pt` from, if the folder has none.
         """
-        model_path = Path(dir_path) / f"{prefix or ''}{MODEL_FILE}"
+        model_path = Path(dir_path).expanduser() / f"{prefix or ''}{MODEL_FILE}"
         if backup_url is not None and not model_path.exists():
             model_path.parent.mkdir(parents=True, exist_ok=True)
             torch.hub.download_url_to_file(backup_url, str(model_path), progress=False)
@@ -232,7 +235,7 @@ class TissueModel(BaseModelClass):
         attributes = decode_stages(content, cls._stages)
         registry = attributes.pop("registry_")
         method = registry["setup_method_name"]
-        data_path = Path(dir_path) / f"{prefix or ''}{DATA_FILES[method]}"
+        data_path = Path(dir_path).expanduser() / f"{prefix or ''}{DATA_FILES[method]}"
 
         if adata is None and data_path.exists():
             saved = read_data(data_path)
@@ -250,16 +253,16 @@ class TissueModel(BaseModelClass):
         model._initialize_module()
         model.module.load_state_dict(content["model_state_dict"])
         model.module.eval()
-        if accelerator == "gpu" or (accelerator == "auto" and torch.cuda.is_available()):
-            accelerator = "cuda"
-        if accelerator not in ("auto", "cpu"):
-            model.to_device(torch.device(accelerator, 0 if device == "auto" else int(device)))
+        if usable_accelerator(accelerator) == "cuda":
+            model.to_device(torch.device("cuda", 0 if device == "auto" else int(device)))
         return model
 
     @staticmethod
     def load_registry(dir_path: str | PathLike[str], prefix: str | None = None) -> dict[str, Any]:
         """The registry of a saved model, read without running anything in the file."""
-        return read_model(Path(dir_path) / f"{prefix or ''}{MODEL_FILE}")["attr_dict"]["registry_"]
+        return read_model(Path(dir_path).expanduser() / f"{prefix or ''}{MODEL_FILE}")["attr_dict"][
+            "registry_"
+        ]
 
     @staticmethod
     def view_setup_args(dir_path: str | PathLike[str], prefix: str | None = None) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -101,7 +102,9 @@ def write_model(
         _VERSION_KEY: FORMAT_VERSION,
         _STAGES_KEY: {name: len(stage.migrations) + 1 for name, stage in stages.items()},
     }
-    torch.save(content, path, **save_kwargs)
+    # Through memory, since torch reports a full disk as an internal error.
+    torch.save(content, buffer := BytesIO(), **save_kwargs)
+    path.write_bytes(buffer.getbuffer())
     if save_kwargs:
         try:
             read_model(path)

@@ -1,39 +1,22 @@
 """Run Lightning quietly and repeatably."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.fabric.utilities.warnings import PossibleUserWarning
 from scvi.model.base import BaseModelClass
 from scvi.train import TrainRunner
 
 from tissuevi.data import check_count
 
+from ._machine import has_live_output, on_this_machine
 from ._training_plan import StopAtBest, TissuePlan, seeded
 
 _Items = TypeVar("_Items", list, np.ndarray)
-
-
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            # Advice on loader workers and logging intervals: our batches are already in memory.
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 class Split(NamedTuple):
@@ -131,11 +114,16 @@ def run_training(
         stop = StopAtBest(**stopping, strict=is_strict, check_on_train_epoch_end=True)  # type: ignore[arg-type]
         options["callbacks"].append(stop)
     options["callbacks"].append(_SeedDevice(seed))
-    # Lightning picks DDP for several devices anyway. Asked by name, scvi writes log files.
-    if options.get("strategy") == "ddp":
-        del options["strategy"]
-    with seeded(seed), _quiet_lightning():
-        TrainRunner(model, plan, data, max_epochs, **options)()
+    wants_progress, start = options.get("enable_progress_bar", True), time.perf_counter()
+    options["enable_progress_bar"] = wants_progress and has_live_output()
+    with seeded(seed), on_this_machine(options) as fitting:
+        TrainRunner(model, plan, data, max_epochs, **fitting)()
+    if wants_progress and not has_live_output() and model.trainer.is_global_zero:
+        n_epochs, seconds = model.trainer.current_epoch, time.perf_counter() - start
+        print(
+            f"Trained {plan.subject}: {n_epochs}/{max_epochs} epochs in {seconds:.1f} s.",
+            flush=True,
+        )
     if not all(tensor.isfinite().all() for tensor in model.module.state_dict().values()):
         raise FloatingPointError(
             "Training diverged, and the model is as it was before. Lower the learning rate with "

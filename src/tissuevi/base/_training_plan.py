@@ -30,6 +30,8 @@ class TissuePlan(LightningModule):
     `settings` has that `decay_share`, and the `lr` and `weight_decay` that are not given.
     """
 
+    subject = "the network"
+
     def __init__(
         self,
         module: nn.Module,

@@ -10,13 +10,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def _data_types(text: str) -> str | dict[str, str]:
     return dict(pair.split("=") for pair in text.split(",")) if "=" in text else text
 
 
 def _add_output_options(parser: argparse.ArgumentParser, default: Path | None) -> None:
     parser.add_argument(
-        "--out", type=Path, default=default, required=default is None, help="the output folder"
+        "--out", type=_path, default=default, required=default is None, help="the output folder"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace earlier output")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
@@ -25,16 +29,17 @@ def _add_output_options(parser: argparse.ArgumentParser, default: Path | None) -
 def _add_analysis_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "inputs",
-        type=Path,
+        type=_path,
         nargs="+",
         metavar="INPUT",
-        help=".h5ad, .h5mu, a zarr store, or a Space Ranger or Xenium folder; several make a study",
+        help=".h5ad, .h5mu, a zarr store, or a vendor's folder; several make a study",
     )
     _add_output_options(parser, default=None)
     parser.add_argument("--layer", help="the layer of counts (default: X)")
     parser.add_argument("--spatial-key", default="spatial", help="the coordinates in obsm")
     parser.add_argument("--sample-key", help="the obs column that names the sections")
     parser.add_argument("--table-key", help="the table of a SpatialData store")
+    parser.add_argument("--exclude-genes", nargs="+", metavar="GENE", help="genes to leave out")
     parser.add_argument("--preset", choices=["default", "paper"], default="default")
 
 
@@ -54,9 +59,13 @@ def _parser() -> argparse.ArgumentParser:
     domains.add_argument(
         "--batch-key", help="the obs column of the effect to remove; with several inputs, 'section'"
     )
-    domains.add_argument("--bin-size", type=float, help="the Visium HD bins to read (default: 8)")
+    domains.add_argument(
+        "--bin-size", type=float, help="in microns (default: 8 for Visium HD, 25 for Stereo-seq)"
+    )
     domains.add_argument("--pool-size", type=int, help="spots to sum (default: measured)")
-    domains.add_argument("--modalities", nargs="+", help="of an .h5mu file (default: all)")
+    domains.add_argument(
+        "--modalities", nargs="+", help="of an .h5mu file (default: all), or rna protein"
+    )
     domains.add_argument(
         "--smoothing",
         type=float,
@@ -77,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     genes.add_argument(
         "--bin-size",
         type=float,
-        help="the Visium HD bins to read, or else the side of the bins that cells are summed in",
+        help="the bins of Visium HD or Stereo-seq; else the side of the bins to sum cells in",
     )
     genes.add_argument("--modality", help="of an .h5mu file (default: rna)")
     genes.add_argument("--image-key", help="the H&E image in uns['spatial'], such as hires")

@@ -12,9 +12,19 @@ from mudata import MuData
 from scipy import sparse, stats
 from torch import Tensor
 
-from tissuevi.base import Indices, Split, Stage, TissueModel, flat_view, run_training, seeded
+from tissuevi.base import (
+    Indices,
+    Split,
+    Stage,
+    TissueModel,
+    flat_view,
+    reading_once,
+    run_training,
+    seeded,
+)
 from tissuevi.data import (
     Data,
+    ExcludedGenes,
     Tissue,
     check_count,
     empty_table,
@@ -122,6 +132,7 @@ class SpatialConvVAE(TissueModel):
         grid: GridKind = "auto",
         bin_size: float | None = None,
         image_key: str | None = None,
+        exclude_genes: ExcludedGenes = None,
     ) -> None:
         """Check and register the data. Only scvi's `_scvi_*` keys are written, to `uns`.
 
@@ -143,6 +154,9 @@ class SpatialConvVAE(TissueModel):
             The side of a bin in the coordinates' units. By default a bin holds about four cells.
         image_key
             The H&E image in `uns["spatial"]`, such as `"hires"`, to denoise with.
+        exclude_genes
+            Genes to leave out: their names, or a `var` column of True and False. Antibodies and
+            controls are always left out.
         """
         check_grid_options(grid, bin_size)
         cls._register(adata, cls._get_setup_method_args(**locals()))
@@ -158,6 +172,7 @@ class SpatialConvVAE(TissueModel):
         bin_size: float | None = None,
         image_key: str | None = None,
         modalities: Sequence[str] | Mapping[str, str] | None = None,
+        exclude_genes: ExcludedGenes = None,
     ) -> None:
         """Register one modality of counts: the first of `modalities`, by default `"rna"`.
 
@@ -375,6 +390,7 @@ class SpatialConvVAE(TissueModel):
             table.T[columns] = rates.T.contiguous().cpu().numpy().take(pixels, axis=1) * sizes
         return pd.DataFrame(table, index=spots.names, columns=genes, copy=False)
 
+    @reading_once()
     def get_spatial_genes(self, adata: Data | None = None) -> pd.DataFrame:
         """Score and test each gene for a spatial pattern.
 
@@ -382,13 +398,16 @@ class SpatialConvVAE(TissueModel):
         -------
         A table on `var_names`. Rank by `score`, an effect size: about the standard deviation of
         the gene's denoised log fold change. `pval` comes from a test on the raw counts, and
-        `qval` is its Benjamini–Hochberg false discovery rate.
+        `qval` is its Benjamini–Hochberg false discovery rate. Columns that were left out have NaN.
         """
         counts, spots = self._trained_counts(adata)
         scores = readout.spatial_scores(self.module, counts, spots.grid.lattice)
         pvalues, qvalues = self._significance(counts)
         columns = {"score": scores, "pval": pvalues, "qval": qvalues}
-        return pd.DataFrame(columns, index=self._var(adata).index)
+        left_out = self._tissue(adata).modalities[0].left_out
+        table = pd.DataFrame(columns, index=self._var(adata).index)
+        table[left_out] = np.nan
+        return table
 
     def find_modules(
         self, n_modules: int | None = None, *, gene_list: Sequence[str] | None = None

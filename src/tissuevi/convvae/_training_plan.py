@@ -33,6 +33,7 @@ class SpatialConvVAETrainingPlan(TissuePlan):
 class DenoiserTrainingPlan(TissuePlan):
     """Predict the held-out counts from the seen ones, with the autoencoder frozen."""
 
+    subject = "the denoiser"
     module: SpatialConvVAEModule
 
     def __init__(self, module: SpatialConvVAEModule) -> None:

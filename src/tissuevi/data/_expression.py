@@ -13,9 +13,8 @@ from anndata import AnnData
 from anndata.abc import CSCDataset
 from scipy import sparse
 
-from tissuevi.data import keys
-
-from ._checks import check_choice, check_key, preview
+from ._checks import check_choice, check_key
+from ._genes import gene_identifiers, is_no_gene, match_genes
 from ._threads import in_threads
 
 _Result = TypeVar("_Result")
@@ -27,6 +26,8 @@ _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 
 def as_csr(matrix: Any) -> sparse.csr_array:
     """A float32 copy with sorted entries, none of them repeated or zero."""
+    if hasattr(matrix, "dask"):
+        matrix = matrix.compute(scheduler="synchronous")
     if not sparse.issparse(matrix):
         matrix = np.asarray(matrix, dtype=np.float32)
     csr = sparse.csr_array(matrix, dtype=np.float32, copy=True)
@@ -59,7 +60,8 @@ def membership(groups: np.ndarray, n_groups: int | None = None) -> sparse.csr_ar
 class Expression:
     """Spots × genes. Whatever is read is checked against `data_type`, and the whole never copied.
 
-    It lies in the `layer` of `source`, which messages call `where`.
+    It lies in the `layer` of `source`, which messages call `where`. Columns that are
+    `left_out` read as zero.
     """
 
     matrix: Any
@@ -68,6 +70,8 @@ class Expression:
     source: AnnData = field(repr=False)
     layer: str | None
     where: str
+    left_out: np.ndarray
+    _matches: dict[int, tuple] = field(default_factory=dict, repr=False)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -76,6 +80,9 @@ class Expression:
 
     def _checked(self, block: Any) -> sparse.csr_array:
         values = as_csr(block)
+        if self.left_out.any():
+            values.data[self.left_out[values.indices]] = 0
+            values.eliminate_zeros()
         if (problem := value_problem(values.data, self.data_type)) is None:
             return values
         if value_problem(values.data, "normalized"):
@@ -83,11 +90,19 @@ class Expression:
                 f"{self.where} holds {problem}. Remove those spots or genes, or fill them in. If "
                 "they come from joining sections, keep the genes that all have with join='inner'."
             )
+        if "non-integer" in problem:
+            problem += ". If a correction or a segmenter made counts fractional, round them"
         raise ValueError(
             f"{self.where} should hold {self.data_type} but has {problem}. "
             f"{_counts_elsewhere(self.source)}. GAAEST also takes data_type='normalized' or "
             "'intensities'."
         )
+
+    def match(self, genes: list[str], aliases: list[list[str]]) -> np.ndarray:
+        """The column of each of the `genes`, or -1."""
+        if id(genes) not in self._matches:
+            self._matches[id(genes)] = genes, match_genes(genes, aliases, self.var)
+        return self._matches[id(genes)][1]
 
     def _slices(self) -> list[slice]:
         n_spots, n_genes = self.shape
@@ -154,11 +169,13 @@ class Expression:
         """Differs if the values or the genes' names have changed."""
         if sparse.issparse(self.matrix):
             content = checksum(self.matrix.data, self.matrix.indices, self.matrix.indptr)
+        elif hasattr(self.matrix, "dask"):
+            content = self.matrix.name
         elif self.source.isbacked and not isinstance(self.matrix, np.ndarray):
             content = Path(self.source.filename).stat().st_mtime_ns
         else:
             content = checksum(*(self.matrix[spots] for spots in self._slices()))
-        return content, self.shape, tuple(gene_identifiers(self.var))
+        return content, self.shape, checksum(self.left_out), tuple(gene_identifiers(self.var))
 
 
 def checksum(*arrays: np.ndarray) -> int:
@@ -183,9 +200,13 @@ def _counts_elsewhere(adata: AnnData) -> str:
 
 
 def read_expression(
-    adata: AnnData, layer: str | None, data_type: DataType = "counts", name: str = "adata"
+    adata: AnnData,
+    layer: str | None,
+    data_type: DataType = "counts",
+    name: str = "adata",
+    left_out: np.ndarray | None = None,
 ) -> Expression:
-    """`X` or a layer of the AnnData that messages call `name`."""
+    """`X` or a layer of the AnnData that messages call `name`. By default it has only its genes."""
     check_choice("data_type", data_type, get_args(DataType))
     if layer is not None:
         check_key("layer", layer, adata.layers, f"{name}.layers")
@@ -200,20 +221,5 @@ def read_expression(
     if sparse.issparse(matrix):
         matrix = matrix.tocsr()
     where = f"{name}.X" if layer is None else f"{name}.layers[{layer!r}]"
-    return Expression(matrix, adata.var, data_type, adata, layer, where)
-
-
-def gene_identifiers(var: pd.DataFrame) -> pd.Index:
-    """A unique name for each gene: its own, followed by its ID where the name repeats."""
-    names = var.index.astype(str)
-    repeated = names.duplicated(keep=False)
-    for column in keys.GENE_IDS:
-        if repeated.any() and column in var:
-            names = names.where(~repeated, names + "|" + var[column].astype(str).to_numpy())
-            break
-    if names.has_duplicates:
-        raise ValueError(
-            f"The gene names {preview(names[names.duplicated()].unique(), 3)} repeat, and no "
-            f"var[{keys.GENE_IDS[0]!r}] tells them apart. Call adata.var_names_make_unique()."
-        )
-    return names
+    left_out = is_no_gene(adata.var) if left_out is None else left_out
+    return Expression(matrix, adata.var, data_type, adata, layer, where, left_out)

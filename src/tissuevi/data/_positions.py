@@ -56,7 +56,9 @@ def off_tissue(obs: pd.DataFrame) -> np.ndarray:
     """Which spots Space Ranger marked as lying beside the tissue."""
     if keys.IN_TISSUE not in obs:
         return np.zeros(len(obs), dtype=bool)
-    return obs[keys.IN_TISSUE].isin([0, "0", "0.0", "False"]).to_numpy(bool)
+    codes, values = pd.factorize(obs[keys.IN_TISSUE], use_na_sentinel=False)
+    spellings = ("0", "0.0", "false", "f", "no", "n")
+    return np.array([str(value).strip().lower() in spellings for value in values], bool)[codes]
 
 
 def bin_positions(points: np.ndarray, per_bin: float, side: float | None = None) -> np.ndarray:

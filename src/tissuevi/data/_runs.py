@@ -21,7 +21,7 @@ _DEFAULTS = {
 
 def record_run(data: Data, key: str, **settings: Any) -> None:
     """Write `uns[key + "_params"]`."""
-    given = {name: value for name, value in settings.items() if isinstance(value, str)}
+    given = {name: value for name, value in settings.items() if isinstance(value, str | list)}
     data.uns[key + keys.PARAMS_SUFFIX] = given
 
 

@@ -1,5 +1,6 @@
 """Which section each spot belongs to, and whether sections are stacked without saying so."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from ._checks import check_key, preview
 from ._positions import read_array_indices, read_coordinates
 
 _MAX_PROBED_SPOTS = 20_000
-_MIN_SECTION_SIZE = 50
+_MIN_SECTION_SIZE, _MIN_FIELD_SIZE = 50, 10
+_FIELD_COLUMN = r"(?i)(fov|field([_ .]of[_ .]view)?|tile)([_ .]?(id|name|labels?))?"
 
 
 class Groups(NamedTuple):
@@ -54,18 +56,19 @@ def read_layout(
     """The coordinates and the sections."""
     coordinates = read_coordinates(adata, spatial_key)
     sections = read_groups(adata.obs, "sample_key", sample_key)
-    check_not_stacked(adata.obs, coordinates, sections, is_named=sample_key is not None)
+    check_not_stacked(adata, coordinates, sections, is_named=sample_key is not None)
     return coordinates, sections
 
 
 def check_not_stacked(
-    table: pd.DataFrame, coordinates: np.ndarray, sections: Groups, *, is_named: bool
+    table: AnnData, coordinates: np.ndarray, sections: Groups, *, is_named: bool
 ) -> None:
     """Refuse sections that hold several on top of each other, `is_named` by the user or not."""
+    _check_fields_apart(table, coordinates, sections)
     if is_named and len(sections.names) == 1:
         return
     for spots in members(sections.codes):
-        obs = table if len(spots) == len(table) else table.iloc[spots]
+        obs = table.obs if len(spots) == len(table) else table.obs.iloc[spots]
         # Only a certain sign overrules the user's own sample_key.
         for sign, column in _signs_of_stacking(obs, coordinates[spots], is_named):
             named = repr(column) if column else ""
@@ -74,6 +77,33 @@ def check_not_stacked(
                 f"the obs column that tells them apart with sample_key={named}. If it is one "
                 "section, name a column that has one value."
             )
+
+
+def field_column(obs: pd.DataFrame) -> str | None:
+    """The column that names the fields of view of an imaging run, if there is one."""
+    return next((name for name in obs if re.fullmatch(_FIELD_COLUMN, str(name))), None)
+
+
+def fields_are_stacked(obs: pd.DataFrame, coordinates: np.ndarray, sections: np.ndarray) -> bool:
+    """Whether a section is hardly larger than one of its several fields of view."""
+    if (column := field_column(obs)) is None or coordinates.shape[1] != 2:
+        return False
+    fields = pd.DataFrame(coordinates).groupby([sections, pd.factorize(obs[column])[0]])
+    low, high = (each[fields.size() >= _MIN_FIELD_SIZE] for each in (fields.min(), fields.max()))
+    by_section = (high - low).groupby(level=0)
+    whole = high.groupby(level=0).max() - low.groupby(level=0).min()
+    return bool(((whole < 1.25 * by_section.median()).all(axis=1) & (by_section.size() > 1)).any())
+
+
+def _check_fields_apart(table: AnnData, coordinates: np.ndarray, sections: Groups) -> None:
+    if fields_are_stacked(table.obs, coordinates, sections.codes):
+        pairs = [name for name, each in table.obsm.items() if each.shape[1:] == (2,)]
+        others = [name for name in pairs if not np.array_equal(table.obsm[name], coordinates)]
+        fix = f"spatial_key={others[0]!r}" if others else "spatial_key=, from the global columns"
+        raise ValueError(
+            f"The fields of view in obs[{field_column(table.obs)!r}] lie on top of each other, so "
+            f"the positions are local to each field. Name the global positions with {fix}."
+        )
 
 
 def _label_columns(obs: pd.DataFrame) -> list[tuple[str, np.ndarray]]:

@@ -5,7 +5,8 @@ import warnings
 import numpy as np
 
 from ._checks import preview
-from ._expression import Expression, gene_identifiers
+from ._expression import Expression
+from ._genes import gene_identifiers
 from ._sections import members
 from ._tissue import Tissue
 

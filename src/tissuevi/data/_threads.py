@@ -13,7 +13,12 @@ _Result = TypeVar("_Result")
 MAX_THREADS = 8
 
 
+def n_threads() -> int:
+    """As many as torch uses, which follows `OMP_NUM_THREADS`."""
+    return min(torch.get_num_threads(), MAX_THREADS)
+
+
 def in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """`work` on each item, in order."""
-    with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS)) as pool:
+    with ThreadPoolExecutor(n_threads()) as pool:
         return list(pool.map(work, items))

@@ -17,6 +17,7 @@ from tissuevi.base import Indices, Split, Stage, TissueModel, flat_view, reading
 from tissuevi.data import (
     Data,
     DataType,
+    ExcludedGenes,
     Tissue,
     check_choice,
     check_count,
@@ -128,6 +129,7 @@ class GAAEST(TissueModel):
         batch_key: str | None = None,
         connectivity_key: str | None = None,
         data_type: DataType = "counts",
+        exclude_genes: ExcludedGenes = None,
     ) -> None:
         """Check and register the data. Only scvi's `_scvi_*` keys are written, to `uns`.
 
@@ -151,6 +153,9 @@ class GAAEST(TissueModel):
         data_type
             `"counts"`; `"intensities"`, non-negative and normalised like counts; or
             `"normalized"`, used as given, such as log values or principal components.
+        exclude_genes
+            Genes to leave out: their names, or a `var` column of True and False. Antibodies and
+            controls are always left out.
         """
         cls._register(adata, cls._get_setup_method_args(**locals()))
 
@@ -165,6 +170,7 @@ class GAAEST(TissueModel):
         connectivity_key: str | None = None,
         data_type: DataType | Mapping[str, DataType] = "counts",
         modalities: Sequence[str] | Mapping[str, str] | None = None,
+        exclude_genes: ExcludedGenes = None,
     ) -> None:
         """Register modalities on the same spots, to be preprocessed apart and weighed alike.
 
@@ -423,7 +429,10 @@ class GAAEST(TissueModel):
         }
         record_run(data, key_added, **slots)
         for part, values in zip(self._modalities(adata), tissue.modalities, strict=True):
-            record_run(part, key_added, **slots, layer=values.layer, data_type=values.data_type)
+            own = {"layer": values.layer, "data_type": values.data_type}
+            record_run(
+                part, key_added, **slots, **own, exclude_genes=setup.get("exclude_genes") or None
+            )
 
     def get_latent_representation(
         self,

@@ -32,6 +32,10 @@ def as_text(name: object) -> str:
     return str(name).replace("$", r"\$")
 
 
+def _shortened(name: str) -> str:
+    return name if len(name) <= 32 else f"{name[:15]}…{name[-16:]}"
+
+
 def panels(
     n_panels: int,
     ax: Axes | None = None,
@@ -158,7 +162,9 @@ class Canvas:
                 ax.imshow(image, extent=(0, width, height, 0), origin="upper", cmap="gray")
                 style = {"alpha": ALPHA_OVER_IMAGE, **style}
             drawn = shape.draw(ax, values[spots], **style)
-            frame(ax, shape.points, shape.diameter, f"{name}: {title}" if name else title)
+            frame(
+                ax, shape.points, shape.diameter, f"{_shortened(name)}: {title}" if name else title
+            )
         return drawn
 
     def draw_maps(

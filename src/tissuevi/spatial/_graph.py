@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from tissuevi.data import Tissue, check_count, members
+from tissuevi.data import Tissue, check_count, members, n_threads
 
 # No ring of a square or hexagonal grid holds more spots than this, up to 60 neighbours.
 MAX_TIES = 12
@@ -41,7 +41,7 @@ def _section_distances(
     edges: list[tuple] = []
     # Only spots whose last neighbour ties with the next are asked again, for more.
     for n_found in np.minimum([n_neighbors + 2, n_neighbors + MAX_TIES], len(points)):
-        distances, found = tree.query(points[pending], n_found, workers=-1)
+        distances, found = tree.query(points[pending], n_found, workers=n_threads())
         if reach is None:
             reach = distances[:, last] * (1 + rules.tie_tolerance)
             if reach.any():

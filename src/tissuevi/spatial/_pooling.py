@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from tissuevi.data import Expression, Groups, Tissue, bin_positions, members, membership
+from tissuevi.data import Expression, Groups, Tissue, bin_positions, members, membership, n_threads
 
 
 @dataclass
@@ -61,7 +61,9 @@ class Pools:
         weights = np.empty(pools.shape, np.float32)
         for spots, own in zip(members(tissue.sections.codes), members(self.samples), strict=True):
             tree = KDTree(self.centres[own])
-            distances, found = tree.query(tissue.coordinates[spots], n_pools + 1, workers=-1)
+            distances, found = tree.query(
+                tissue.coordinates[spots], n_pools + 1, workers=n_threads()
+            )
             nearness = 1 / (distances + 1e-9 * (np.ptp(tissue.coordinates[spots]) or 1))
             # Shepard's weights, which reach zero at the first centre left out.
             shares = (nearness[:, :-1] - nearness[:, -1:]) ** 2 + 1e-9 * nearness[:, :-1] ** 2

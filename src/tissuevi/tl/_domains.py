@@ -6,7 +6,7 @@ from typing import Any
 from mudata import MuData
 
 from tissuevi.base import reading_once
-from tissuevi.data import Data, keys
+from tissuevi.data import Data, ExcludedGenes, keys
 from tissuevi.gaaest import GAAEST
 from tissuevi.gaaest.domains import check_request
 
@@ -25,6 +25,7 @@ def spatial_domains(
     data_type: Any = "counts",
     modalities: Sequence[str] | None = None,
     method: str | None = None,
+    exclude_genes: ExcludedGenes = None,
     train_kwargs: dict[str, Any] | None = None,
     **model_kwargs: Any,
 ) -> GAAEST:
@@ -41,6 +42,8 @@ def spatial_domains(
         The `obs` column for the domains.
     layer, spatial_key, sample_key, batch_key, connectivity_key, data_type, modalities
         See `GAAEST.setup_anndata` and, for a MuData, `GAAEST.setup_mudata`.
+    exclude_genes
+        Genes to leave out: their names, or a `var` column of True and False.
     train_kwargs
         Passed to `GAAEST.train`.
     **model_kwargs
@@ -50,9 +53,9 @@ def spatial_domains(
     data = adata.copy() if adata.is_view else adata
     setup = layer, spatial_key, sample_key, batch_key, connectivity_key, data_type
     if isinstance(data, MuData) or modalities:
-        GAAEST.setup_mudata(data, *setup, modalities)
+        GAAEST.setup_mudata(data, *setup, modalities, exclude_genes)
     else:
-        GAAEST.setup_anndata(data, *setup)
+        GAAEST.setup_anndata(data, *setup, exclude_genes)
     model = GAAEST(data, **model_kwargs)
     model.train(**(train_kwargs or {}))
     model.find_domains(n_domains, method=method)

@@ -10,6 +10,7 @@ from tissuevi.convvae.analysis import FDR
 from tissuevi.convvae.grid import GridKind
 from tissuevi.data import (
     Data,
+    ExcludedGenes,
     check_count,
     free_key,
     gene_identifiers,
@@ -32,6 +33,7 @@ def gene_patterns(
     bin_size: float | None = None,
     image_key: str | None = None,
     modality: str | None = None,
+    exclude_genes: ExcludedGenes = None,
     train_kwargs: dict[str, Any] | None = None,
     **model_kwargs: Any,
 ) -> SpatialConvVAE:
@@ -47,7 +49,7 @@ def gene_patterns(
         See `SpatialConvVAE.find_modules`.
     key_added
         The prefix of the keys written.
-    layer, spatial_key, sample_key, grid, bin_size, image_key
+    layer, spatial_key, sample_key, grid, bin_size, image_key, exclude_genes
         See `SpatialConvVAE.setup_anndata`.
     modality
         In a MuData, the modality to model and to write to; by default `"rna"`.
@@ -62,9 +64,9 @@ def gene_patterns(
     data = adata.copy() if adata.is_view else adata
     setup = layer, spatial_key, sample_key, grid, bin_size, image_key
     if isinstance(data, MuData):
-        SpatialConvVAE.setup_mudata(data, *setup, modality)
+        SpatialConvVAE.setup_mudata(data, *setup, modality, exclude_genes)
     else:
-        SpatialConvVAE.setup_anndata(data, *setup)
+        SpatialConvVAE.setup_anndata(data, *setup, exclude_genes)
     model = SpatialConvVAE(data, **model_kwargs)
     model.train(**(train_kwargs or {}))
     genes = model.get_spatial_genes()

@@ -13,6 +13,7 @@ from tissuevi.data import (
     DataType,
     check_count,
     gene_identifiers,
+    is_excluded,
     keys,
     members,
     membership,
@@ -141,16 +142,17 @@ def domain_markers(
     sections = read_groups(table.obs, "sample_key", sample_key).codes
     data_type = data_type or run_setting(source, key, "data_type")
     layer = layer or run_setting(source, key, "layer")
-    expression, genes = (
-        read_expression(source, layer, data_type, name),
-        gene_identifiers(source.var),
-    )
+    left_out = is_excluded(source.var, run_setting(source, key, "exclude_genes"), must_exist=False)
+    expression = read_expression(source, layer, data_type, name, left_out)
+    genes = gene_identifiers(source.var)
 
     is_used = (labels.codes >= 0) & ((expression.totals > 0) | (data_type == "normalized"))
     labels = labels[is_used].remove_unused_categories().rename_categories(str)
     if len(labels.categories) < 2:
         raise ValueError(f"adata.obs[{key!r}] needs at least two domains to compare.")
     values = expression.rows(np.flatnonzero(is_used))
+    if expression.left_out.any():
+        values, genes = values[:, ~expression.left_out], genes[~expression.left_out]
     if rank_kwargs:
         return _scanpy_table(values, labels, genes, data_type, {"n_genes": n_genes, **rank_kwargs})
     markers = _marker_table(values, labels, sections[is_used], genes, data_type)

@@ -58,7 +58,8 @@ def test_a_misregistered_image_is_an_error(stained, move, message):
         patches(stained)
 
 
-def test_an_image_comes_from_spatialdata_through_its_transformations(stained):
+@pytest.mark.parametrize("unit", [1, 0.2125])
+def test_an_image_comes_from_spatialdata_through_its_transformations(stained, unit):
     expected = patches(stained.copy())
     image = stained.uns.pop("spatial")["slide"]["images"]["hires"]
     swap_and_double = Affine([[0, 2, 0], [2, 0, 0], [0, 0, 1]], ("x", "y"), ("x", "y"))
@@ -73,6 +74,7 @@ def test_an_image_comes_from_spatialdata_through_its_transformations(stained):
         shapes={"spots": ShapesModel.parse(stained.obsm["spatial"], geometry=0, radius=5)},
         tables={"table": TableModel.parse(stained, "spots", "region", "id")},
     )
+    sdata["table"].obsm["spatial"] = unit * stained.obsm["spatial"]
     tvi.io.attach_image(sdata, "hires")
     np.testing.assert_allclose(patches(sdata["table"]), expected, atol=1e-3)
 

@@ -9,7 +9,7 @@ import tissuevi as tvi
 def scaled_genes(model):
     features, (expression,) = model.preprocessor_.modalities[0].scaler, model._tissue().modalities
     values = expression.rows(np.arange(expression.shape[0]))
-    genes = features.standardize(features.logged(values, features.locate(expression.var)))
+    genes = features.standardize(features.logged(values, features.locate(expression)))
     return (genes @ torch.eye(genes.shape[1])).numpy()
 
 

@@ -11,7 +11,15 @@ import torch
 from anndata import AnnData
 from scipy import sparse
 
-from tissuevi.data import DataType, gene_identifiers, membership, preview
+from tissuevi.data import (
+    DataType,
+    Expression,
+    gene_aliases,
+    gene_identifiers,
+    membership,
+    naming_hint,
+    preview,
+)
 from tissuevi.linalg import ShiftedSparse, SparseMatrix
 from tissuevi.spatial import morans_i
 
@@ -96,8 +104,8 @@ class GeneScaler:
 
     Attributes
     ----------
-    genes, shares
-        Every gene of the training data, and its share of all counts.
+    genes, aliases, shares
+        Every gene of the training data, its other names, and its share of all counts.
     selected
         The positions in `genes` of the genes that the model uses, in the order of their names.
     target_sum
@@ -113,6 +121,7 @@ class GeneScaler:
     """
 
     genes: list[str]
+    aliases: list[list[str]]
     shares: np.ndarray
     selected: np.ndarray
     target_sum: float | None
@@ -126,7 +135,8 @@ class GeneScaler:
     def fit(
         cls,
         values: sparse.csr_array,
-        genes: pd.Index,
+        var: pd.DataFrame,
+        is_used: np.ndarray,
         data_type: DataType,
         graph: sparse.csr_array,
         batches: np.ndarray | None,
@@ -140,6 +150,10 @@ class GeneScaler:
 
         Each gene is divided by its standard deviation to the power `scaling`.
         """
+        genes, values = (
+            gene_identifiers(var)[is_used],
+            values if is_used.all() else values[:, is_used],
+        )
         counts, typical_total, shares = values, 1.0, np.zeros(len(genes))
         if data_type == "normalized":
             target_sum = None
@@ -171,27 +185,31 @@ class GeneScaler:
             scale = deviation**scaling * np.sqrt(np.mean(deviation ** (2 - 2 * scaling)))
         mean, scale = mean[selected].astype(np.float32), scale.astype(np.float32)
         spread = float(np.sqrt(np.mean((deviation / scale) ** 2)))
-        return cls(genes.tolist(), shares, selected, target_sum, typical_total, mean, scale, spread)
+        names = genes.tolist(), gene_aliases(var[is_used])
+        return cls(*names, shares, selected, target_sum, typical_total, mean, scale, spread)
 
     @property
     def model_genes(self) -> pd.Index:
         """The names of the selected genes."""
         return pd.Index(self.genes)[self.selected]
 
-    def locate(self, var: pd.DataFrame, *, warn: bool = False) -> np.ndarray:
+    def locate(self, expression: Expression, *, warn: bool = False) -> np.ndarray:
         """The column of each training gene in other data, or -1. Refuses too many gaps."""
-        columns = gene_identifiers(var).get_indexer(self.genes)
-        self.check_missing(columns[self.selected] < 0, "missing", warn=warn)
+        columns = expression.match(self.genes, self.aliases)
+        if (is_missing := columns[self.selected] < 0).any():
+            self.check_missing(is_missing, "missing", expression, warn=warn)
         return columns
 
-    def check_missing(self, is_missing: np.ndarray, how: str, *, warn: bool) -> None:
+    def check_missing(
+        self, is_missing: np.ndarray, how: str, expression: Expression, *, warn: bool
+    ) -> None:
         """Refuse data that lacks too many of the model's genes."""
         missing = self.model_genes[is_missing]
         message = f"{len(missing)} of the model's {len(self.selected)} genes are {how}"
         if len(missing) > MAX_MISSING_SHARE * len(self.selected):
             raise ValueError(
-                f"{message}: {preview(missing)}. At most {MAX_MISSING_SHARE:.0%} may be. Name the "
-                "genes as in the training data, or train on the genes that both have."
+                f"{message}: {preview(missing)}. At most {MAX_MISSING_SHARE:.0%} may be. "
+                + naming_hint(self.genes, expression.var.index.astype(str))
             )
         if warn and len(missing):
             warnings.warn(f"{message} and count as average: {preview(missing)}.", stacklevel=2)

@@ -11,15 +11,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from tissuevi.data import (
-    Expression,
-    Groups,
-    Tissue,
-    gene_identifiers,
-    members,
-    padded_genes,
-    shared_genes,
-)
+from tissuevi.data import Expression, Groups, Tissue, members, padded_genes, shared_genes
 from tissuevi.spatial import Tiling, among
 
 from ._batches import BatchCorrection, Matching
@@ -50,7 +42,7 @@ def _sample_of(
     tissue = nodes.tissue
     tiling = Tiling(tissue.coordinates[spots], tissue.sections.codes[spots])
     spots = spots[tiling.sample(matching.max_spots, matching.patch_size)]
-    logged = scaler.logged(expression.rows(spots), scaler.locate(expression.var))
+    logged = scaler.logged(expression.rows(spots), scaler.locate(expression))
     return logged, among(nodes.graph, spots)
 
 
@@ -59,7 +51,7 @@ def _parts(
 ) -> Iterator[tuple[np.ndarray, int]]:
     """The spots of each section or batch within it, and a checksum that no order or name alters."""
     batches = tissue.batches or tissue.sections
-    digests = expression.digests(scaler.locate(expression.var)[scaler.selected])
+    digests = expression.digests(scaler.locate(expression)[scaler.selected])
     for spots in members(batches.codes * len(tissue.sections.names) + tissue.sections.codes):
         yield spots, int(np.sum(digests[spots] * (digests[spots] >> 32)) >> 1)
 
@@ -90,8 +82,9 @@ class ModalityPreprocessor:
         is_shared, graph = shared_genes(expression, tissue), among(nodes.graph, spots)
         groups = None if tissue.batches is None else tissue.batches.codes[spots]
         scaler = GeneScaler.fit(
-            values if is_shared.all() else values[:, is_shared],
-            gene_identifiers(expression.var)[is_shared],
+            values,
+            expression.var,
+            is_shared & ~expression.left_out,
             expression.data_type,
             graph,
             groups,
@@ -102,7 +95,7 @@ class ModalityPreprocessor:
             target_sum=settings.target_sum,
             scaling=settings.gene_scaling,
         )
-        logged = scaler.logged(values, scaler.locate(expression.var))
+        logged = scaler.logged(values, scaler.locate(expression))
         matching, n_components = Matching(), settings.n_components or N_KNOWN_AXES + N_FURTHER_AXES
         centred = matching.centred(scaler, logged, groups)
         within = Components.fit(centred, n_components)
@@ -146,7 +139,7 @@ class ModalityPreprocessor:
         is_padded = padded_genes(abs(logged.values).sum(axis=0), lowest * logged.is_present)
         if is_padded.any():
             how = f"missing or zero throughout {repr(section) if section else 'the section'}"
-            scaler.check_missing(is_padded | ~logged.is_present, how, warn=True)
+            scaler.check_missing(is_padded | ~logged.is_present, how, expression, warn=True)
             logged.is_present &= ~is_padded
         effect, foreign = Effects.none(len(lowest)), 0.0
         if batches is not None and batch in batches.names:
@@ -158,7 +151,7 @@ class ModalityPreprocessor:
             return effect, np.zeros(len(spots))
 
         axes = self.known.axes_for(scaler.standardize(logged, effect))
-        columns, scores = scaler.locate(expression.var), []
+        columns, scores = scaler.locate(expression), []
         for run in np.array_split(spots, ceil(len(spots) / matching.max_spots)):
             genes = scaler.standardize(scaler.logged(expression.rows(run), columns), effect)
             scores.append(genes @ axes)
@@ -169,7 +162,7 @@ class ModalityPreprocessor:
     def transform(self, expression: Expression, nodes: Nodes) -> ModalityInputs:
         """Each section is taken alone. Those of the training data have no novelty."""
         scaler, components, n_nodes = self.scaler, self.components, nodes.tissue.n_spots
-        columns, groups = scaler.locate(expression.var, warn=True), np.zeros(n_nodes, np.intp)
+        columns, groups = scaler.locate(expression, warn=True), np.zeros(n_nodes, np.intp)
         found, distances = [], np.zeros(n_nodes)
         for number, (spots, checksum) in enumerate(_parts(expression, scaler, nodes.tissue)):
             if self.batches is not None and checksum in self.batches.sections:
@@ -198,7 +191,7 @@ class ModalityPreprocessor:
 
     def counts(self, expression: Expression, spots: np.ndarray) -> Tensor:
         """The ascending `spots` × the model's genes, as measured."""
-        columns = self.scaler.locate(expression.var)[self.scaler.selected]
+        columns = self.scaler.locate(expression)[self.scaler.selected]
         counts = expression.rows(spots)[:, columns.clip(min=0)].toarray()
         return torch.from_numpy(counts * (columns >= 0))
 

@@ -82,7 +82,7 @@ class Preprocessor:
     def check(self, tissue: Tissue) -> None:
         """Refuse a tissue that lacks too many of the genes."""
         for modality, expression in zip(self.modalities, tissue.modalities, strict=True):
-            modality.scaler.locate(expression.var)
+            modality.scaler.locate(expression)
 
     def transform(self, tissue: Tissue) -> GraphInputs:
         """The inputs of any tissue."""

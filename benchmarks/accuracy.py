@@ -28,7 +28,7 @@ RIVALS = {
     "full size prior": {"gaaest.domains._potts.SIZE_WEIGHT": 1},
     "no shrinkage": {"gaaest.domains._potts.SHRINKAGES": (0,)},
     "more dimensions": {"gaaest.domains._consensus.DIMENSIONS": (12, 20, 30)},
-    "less smoothing": {"gaaest.domains._analysis.SPOTS_PER_STEP": 160},
+    "less smoothing": {"gaaest.domains._embedded.SPOTS_PER_STEP": 160},
 }
 
 

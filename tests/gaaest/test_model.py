@@ -12,7 +12,7 @@ import torch
 from sklearn.metrics import adjusted_rand_score as ari
 
 import tissuevi as tvi
-from tissuevi.gaaest.domains import _analysis
+from tissuevi.gaaest.domains import _embedded
 
 PRESETS = ["default", "paper"]
 
@@ -144,7 +144,7 @@ def test_tiles_and_indices_give_the_whole_graph_result(model):
 
 
 def test_training_on_tiles_and_clustering_a_sample_recover_the_domains(monkeypatch):
-    monkeypatch.setattr(_analysis, "MAX_CLUSTERED_SPOTS", 1500)
+    monkeypatch.setattr(_embedded, "MAX_CLUSTERED_SPOTS", 1500)
     adata = tvi.datasets.synthetic_tissue(3600, 150, 4)
     tvi.tl.spatial_domains(adata, 4, train_kwargs={"batch_size": 1000, "max_epochs": 20})
     assert ari(adata.obs["domain"], adata.obs["spatial_domain"]) > 0.85

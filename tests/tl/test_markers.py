@@ -88,3 +88,13 @@ def test_values_used_as_given_are_tested_by_their_means():
     np.testing.assert_allclose(
         table.set_index("names")["pvals"][adata.var_names], expected, atol=0.02
     )
+
+
+def test_the_dot_plot_shows_the_best_markers_in_every_domain(tissue):
+    ax = tvi.pl.markers(tissue, "domain", n_genes=2)
+    table = tvi.tl.domain_markers(tissue, "domain")
+    genes = [label.get_text() for label in ax.get_xticklabels()]
+    assert set(genes) == set(table.groupby("group", observed=True).head(2)["names"])
+    np.testing.assert_allclose(
+        ax.collections[0].get_array(), table["logfoldchanges"][table["names"].isin(genes)]
+    )

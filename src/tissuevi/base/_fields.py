@@ -27,6 +27,7 @@ from tissuevi.data import (
     is_no_gene,
     one_modality,
     preview,
+    read_cell_types,
     read_coordinates,
     read_expression,
     read_graph,
@@ -110,6 +111,17 @@ class ExpressionField(TissueField):
         if self.registry_key != REGISTRY_KEYS.X_KEY:
             return {f"n_{self.mod_key}_vars": state_registry["n_vars"]}
         return {"n_cells": state_registry["n_obs"], "n_vars": state_registry["n_vars"]}
+
+
+class CellTypeField(ExpressionField):
+    """A column of `obs` in the place of expression."""
+
+    def read(self, data: Data) -> Expression:
+        return read_cell_types(data, str(self.attr_key))
+
+    def register_field(self, adata: Data) -> dict[str, Any]:
+        names = self.read(adata).var.index[:-1].tolist()
+        return {"n_obs": adata.n_obs, "n_vars": len(names), "column_names": names}
 
 
 class CoordinatesField(TissueField):

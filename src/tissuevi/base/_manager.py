@@ -23,7 +23,7 @@ from tissuevi.data import (
     spot_table,
 )
 
-from ._fields import CoordinatesField, ExpressionField, GraphField, GroupField
+from ._fields import CellTypeField, CoordinatesField, ExpressionField, GraphField, GroupField
 
 SETUP_KEYS = "model_name", "setup_method_name", "setup_args"
 
@@ -70,8 +70,13 @@ class TissueFields(NamedTuple):
         expression = partial(
             ExpressionField, takes_all="exclude_genes" not in args, is_transfer=is_transfer
         )
+        modalities = list(
+            map(expression, registry_keys, slots, layers, mod_keys, data_types, excluded)
+        )
+        if (cell_type_key := args.get("cell_type_key")) is not None:
+            modalities = [CellTypeField(REGISTRY_KEYS.X_KEY, "obs", cell_type_key)]
         return cls(
-            list(map(expression, registry_keys, slots, layers, mod_keys, data_types, excluded)),
+            modalities,
             CoordinatesField.found_in(data, "coordinates", "obsm", args["spatial_key"]),
             GroupField.found_in(data, "sample", "obs", groups["sample"]),
             GroupField.found_in(data, "batch", "obs", groups["batch"]),

@@ -48,6 +48,7 @@ def _gaaest_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Ten
         weights[name] = F.pad(weights[name], (0, 0, n_inputs, 0))
     if (rule := attributes.pop("classifier_")) is not None:
         rule |= {"self_weight": recipe["self_weight"], "repeats": None}
+        rule["children"] = [None] * len(rule["names"])
     attributes["domains_"] = {
         KIND: "domains",
         "settings": _part("domain_settings", recipe, "method", empty_spot_doubt=0.5),

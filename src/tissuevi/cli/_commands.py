@@ -63,6 +63,13 @@ def _find_domains(data: Data, out: Path, reference_key: str | None, **options: A
         raise ValueError("--bin-size is for Visium HD and Stereo-seq, and this input has no bins.")
     if reference_key is not None:
         check_key("--reference-key", reference_key, spot_table(data).obs, "adata.obs")
+    if (path := options.pop("labels", None)) is not None:
+        slots = {
+            "spatial_key": options["spatial_key"],
+            "sample_key": options["sample_key"] or options["batch_key"],
+        }
+        options["labels_key"] = keys.DOMAIN + keys.MARKS_SUFFIX
+        data.obs[options["labels_key"]] = io.read_labels(data, path, **slots).array
     model = tl.spatial_domains(data, **options)
     obs, sample_key = spot_table(data).obs, run_setting(data, keys.DOMAIN, "sample_key")
     print(f"Found {obs[keys.DOMAIN].nunique()} domains in {len(obs)} spots.")
@@ -72,7 +79,7 @@ def _find_domains(data: Data, out: Path, reference_key: str | None, **options: A
     write_figure(out / "domains_confidence.png")
     write_labels(obs, sample_key, out)
     leading = (model.get_setup_arg("modalities") if isinstance(data, MuData) else [None])[0]
-    if obs[keys.DOMAIN].nunique() > 1:
+    if obs[keys.DOMAIN].nunique() > 1 and not options.get("cell_type_key"):
         markers = tl.domain_markers(data, modality=leading, n_genes=N_MARKERS)
         write_csv(markers[markers["pvals_adj"] <= MARKER_FDR], out / "domains_markers.csv")
     write_csv(
@@ -109,7 +116,8 @@ def _analyse(
     overwrite: bool,
     **options: Any,
 ) -> None:
-    earlier = partial(earlier_output, out, [name], overwrite, inputs)
+    sources = [*inputs, *filter(None, [options.get("labels")])]
+    earlier = partial(earlier_output, out, [name], overwrite, sources)
     earlier()
     data = _read(inputs, options)
     with staged(out, earlier) as scratch:

@@ -78,6 +78,10 @@ def _parser() -> argparse.ArgumentParser:
         default="counts",
         help="counts, intensities or normalized; by modality as in atac=normalized,adt=intensities",
     )
+    domains.add_argument(
+        "--labels", type=_path, help="a .csv or .geojson file of marks to learn the domains from"
+    )
+    domains.add_argument("--cell-type-key", help="an obs column of cell types to find niches in")
     domains.add_argument("--reference-key", help="an obs column of labels to compare with")
 
     genes = commands.add_parser("genes", help="find gene patterns with SpatialConvVAE")

@@ -1,7 +1,14 @@
 """Read and check a user's AnnData or MuData, and record results in it."""
 
 from ._checks import check_choice, check_count, check_key, positions_of, preview
-from ._expression import DataType, Expression, checksum, membership, read_expression
+from ._expression import (
+    DataType,
+    Expression,
+    checksum,
+    membership,
+    read_cell_types,
+    read_expression,
+)
 from ._files import quiet_mudata, read_data, staged, write_data
 from ._genes import (
     ExcludedGenes,
@@ -23,9 +30,10 @@ from ._sections import (
     field_column,
     fields_are_stacked,
     members,
+    read_domains,
     read_groups,
-    read_labels,
     read_layout,
+    read_marks,
 )
 from ._shared_genes import padded_genes, shared_genes
 from ._tables import empty_table, library_sizes

@@ -71,6 +71,7 @@ class Expression:
     layer: str | None
     where: str
     left_out: np.ndarray
+    is_one_hot: bool = False  # then a type that is absent has the last column, which is empty
     _matches: dict[int, tuple] = field(default_factory=dict, repr=False)
 
     @property
@@ -102,7 +103,8 @@ class Expression:
         """The column of each of the `genes`, or -1."""
         if id(genes) not in self._matches:
             self._matches[id(genes)] = genes, match_genes(genes, aliases, self.var)
-        return self._matches[id(genes)][1]
+        columns = self._matches[id(genes)][1]
+        return columns % self.shape[1] if self.is_one_hot else columns
 
     def _slices(self) -> list[slice]:
         n_spots, n_genes = self.shape
@@ -223,3 +225,17 @@ def read_expression(
     where = f"{name}.X" if layer is None else f"{name}.layers[{layer!r}]"
     left_out = is_no_gene(adata.var) if left_out is None else left_out
     return Expression(matrix, adata.var, data_type, adata, layer, where, left_out)
+
+
+def read_cell_types(adata: AnnData, key: str) -> Expression:
+    """A column for each type in `obs[key]`. A cell without one has zeros."""
+    check_key("cell_type_key", key, adata.obs, "adata.obs")
+    codes, names = pd.factorize(adata.obs[key])
+    if not 2 <= len(names) <= adata.n_obs // 2:
+        raise ValueError(
+            f"adata.obs[{key!r}] has {len(names)} values, so it is no column of cell types."
+        )
+    cells, shape = np.flatnonzero(codes >= 0), (adata.n_obs, len(names) + 1)
+    matrix = sparse.csr_array((np.ones(len(cells), np.float32), (cells, codes[cells])), shape)
+    var, where = pd.DataFrame(index=[*map(str, names), "(absent)"]), f"adata.obs[{key!r}]"
+    return Expression(matrix, var, "normalized", adata, None, where, np.zeros(shape[1], bool), True)

@@ -9,7 +9,7 @@ from tissuevi.data import keys
 
 from ._checks import check_key
 from ._modalities import Data
-from ._sections import read_labels
+from ._sections import read_domains
 
 _DEFAULTS = {
     "spatial_key": keys.SPATIAL,
@@ -51,15 +51,17 @@ def read_confidence(data: Data, key: str) -> np.ndarray:
     check_key("key", key + keys.CONFIDENCE_SUFFIX, data.obs, "adata.obs")
     if (chances := data.obsm.get(key + keys.PROBABILITIES_SUFFIX)) is None:
         return data.obs[key + keys.CONFIDENCE_SUFFIX].to_numpy(float)
-    labels = read_labels(data.obs, key).codes
-    is_labelled = (labels >= 0) & (
-        chances.max(axis=1) > chances.min(axis=1) - (chances.shape[1] == 1)
+    labels, stored = (
+        read_domains(data.obs, key).codes,
+        data.obs[key + keys.CONFIDENCE_SUFFIX].to_numpy(),
     )
+    matches = np.isclose(chances, stored[:, None], rtol=0, atol=1e-6)
+    is_clear = (labels >= 0) & (matches.sum(axis=1) == 1)
     holds = np.zeros((labels.max() + 1, chances.shape[1]), dtype=bool)
-    holds[labels[is_labelled], chances[is_labelled].argmax(axis=1)] = True
+    holds[labels[is_clear], matches[is_clear].argmax(axis=1)] = True
     if (holds.sum(axis=0) > 1).any():
         raise ValueError(
             f"adata.obs[{key!r}] has changed since its confidence was written. Write both anew "
             f"with model.annotate(adata, {key!r})."
         )
-    return np.where(is_labelled, (chances * holds[labels]).sum(axis=1), np.nan)
+    return np.where(is_clear, (chances * holds[labels]).sum(axis=1), stored)

@@ -9,6 +9,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy.spatial import KDTree
 
+from tissuevi.data import keys
+
 from ._checks import check_key, preview
 from ._positions import read_array_indices, read_coordinates
 
@@ -44,10 +46,31 @@ def read_groups(obs: pd.DataFrame, argument: str, key: str | None) -> Groups:
     return Groups(codes, [str(name) for name in names])
 
 
-def read_labels(obs: pd.DataFrame, key: str) -> pd.Categorical:
+def read_domains(obs: pd.DataFrame, key: str) -> pd.Categorical:
     """The domains in `obs[key]`."""
     check_key("key", key, obs, "adata.obs")
     return pd.Categorical(obs[key])
+
+
+def read_marks(obs: pd.DataFrame, labels: str | pd.Series) -> pd.Categorical:
+    """Each spot's label, from a column of `obs` or from a Series on some of its names."""
+    if isinstance(labels, str):
+        check_key("labels", labels, obs, "adata.obs")
+        labels = obs[labels]
+    elif not isinstance(labels, pd.Series):
+        raise TypeError("labels must be the name of an obs column, or a Series on obs_names.")
+    if not labels.index.equals(obs.index):
+        if len(unknown := labels.dropna().index.difference(obs.index)):
+            raise ValueError(f"The labels name spots that the data lacks: {preview(unknown, 3)}.")
+        if obs.index.has_duplicates or labels.dropna().index.has_duplicates:
+            raise ValueError("The spots' names repeat, so give a label or NaN for every spot.")
+        labels = labels.dropna().reindex(obs.index)
+    marks = pd.Categorical(labels)
+    marks = marks.remove_categories(marks.categories.intersection(keys.NO_LABEL))
+    # Whole numbers turn into floats beside NaN.
+    return marks.rename_categories(
+        lambda name: str(name).removesuffix(".0") if isinstance(name, float) else str(name)
+    )
 
 
 def read_layout(

@@ -26,6 +26,7 @@ from tissuevi.data import (
     keys,
     modality_names,
     positions_of,
+    read_marks,
     record_run,
     spot_table,
 )
@@ -130,6 +131,7 @@ class GAAEST(TissueModel):
         connectivity_key: str | None = None,
         data_type: DataType = "counts",
         exclude_genes: ExcludedGenes = None,
+        cell_type_key: str | None = None,
     ) -> None:
         """Check and register the data. Only scvi's `_scvi_*` keys are written, to `uns`.
 
@@ -156,6 +158,8 @@ class GAAEST(TissueModel):
         exclude_genes
             Genes to leave out: their names, or a `var` column of True and False. Antibodies and
             controls are always left out.
+        cell_type_key
+            An `obs` column of cell types to find niches in, instead of any expression.
         """
         cls._register(adata, cls._get_setup_method_args(**locals()))
 
@@ -333,15 +337,45 @@ class GAAEST(TissueModel):
             Categorical, on `obs_names`. Domains are numbered from `"0"`, largest first. A
             warning gives the findings of `check_domains`.
         """
-        labels = self.domains_.find(self._embedded(None), n_domains, method, smoothing)
-        if len(messages := self.check_domains()["message"]):
+        tissue = self._embedded(None)
+        self.domains_.find(tissue, n_domains, method, smoothing)
+        found = self.domains_.apply(tissue)
+        if len(messages := found.artefacts(spot_table(self.adata).obs, None)["message"]):
             more = " check_domains() has the rest." if len(messages) > MAX_FINDINGS_SHOWN else ""
             warnings.warn(" ".join(messages[:MAX_FINDINGS_SHOWN]) + more, stacklevel=3)
-        return self._per_spot(labels, None)
+        return self._per_spot(found.labels, None)
+
+    @reading_once()
+    def learn_domains(self, labels: str | pd.Series, n_new: int = 0) -> pd.Series:
+        """Label all spots from a few that you have marked, and keep the rule for `predict`.
+
+        It needs no more training, so correct the marks and call it again. Marks from several places
+        in each domain do far better than one patch. A marked spot may be overruled.
+
+        Parameters
+        ----------
+        labels
+            The name of an `obs` column, or a Series on `obs_names`, with NaN for unmarked spots.
+        n_new
+            How many further domains to find in tissue that no mark explains: `"new 1"` and so on.
+        """
+        marks = read_marks(spot_table(self._data(None)).obs, labels)
+        self.domains_.learn(self._embedded(None), marks, n_new)
+        return self._per_spot(self.domains_.apply(self._embedded(None)).labels, None)
+
+    @reading_once()
+    def split_domain(self, domain: str, n_domains: int | None = None) -> pd.Series:
+        """Divide one domain by the variation within it, and return the labels of all spots.
+
+        The parts of `"3"` are `"3.0"`, `"3.1"` and so on; the other domains stay as they are.
+        Without `n_domains`, their number is chosen as in `find_domains`.
+        """
+        self.domains_.split(self._embedded(None), str(domain), n_domains)
+        return self._per_spot(self.domains_.apply(self._embedded(None)).labels, None)
 
     def rename_domains(self, names: Mapping[str, str]) -> None:
         """Rename domains from here on. Those that get the same name are merged."""
-        self.domains_.rule = self.domains_.fitted_rule().renamed(names)
+        self.domains_.rename(names)
 
     def predict(self, adata: Data | None = None, *, soft: bool = False) -> pd.Series | pd.DataFrame:
         """The domains of `find_domains`, on the registered data or on other sections.
@@ -429,6 +463,8 @@ class GAAEST(TissueModel):
         }
         record_run(data, key_added, **slots)
         for part, values in zip(self._modalities(adata), tissue.modalities, strict=True):
+            if values.is_one_hot:
+                continue
             own = {"layer": values.layer, "data_type": values.data_type}
             record_run(
                 part, key_added, **slots, **own, exclude_genes=setup.get("exclude_genes") or None

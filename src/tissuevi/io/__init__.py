@@ -1,5 +1,6 @@
 """Read files, stores and vendor output into what the models take."""
 
+from ._labels import read_labels
 from ._layouts import has_bins
 from ._read import read, read_study, sections_key, split_modalities
 from ._spatialdata import attach_image, attach_positions
@@ -9,6 +10,7 @@ __all__ = [
     "attach_positions",
     "has_bins",
     "read",
+    "read_labels",
     "read_study",
     "sections_key",
     "split_modalities",

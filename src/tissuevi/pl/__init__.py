@@ -1,16 +1,20 @@
 """Plots. Each returns its axes, and neither shows nor saves the figure."""
 
 from ._domains import composition, confidence, domains, n_domains
+from ._findings import comparison, gene_trends, markers
 from ._genes import denoised_gene, gene_embedding, modules, saliency
 from ._training import attention, training
 
 __all__ = [
     "attention",
+    "comparison",
     "composition",
     "confidence",
     "denoised_gene",
     "domains",
     "gene_embedding",
+    "gene_trends",
+    "markers",
     "modules",
     "n_domains",
     "saliency",

@@ -5,6 +5,7 @@ from ._graph import (
     USUAL,
     Neighborhoods,
     among,
+    connected_pieces,
     links,
     nearest_distances,
     neighbor_mean,

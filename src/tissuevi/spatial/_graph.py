@@ -121,6 +121,16 @@ def neighbor_mean(graph: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array((weights, graph.indices, graph.indptr), shape=graph.shape)
 
 
+def connected_pieces(graph: sparse.csr_array, labels: np.ndarray) -> np.ndarray:
+    """Each spot's piece, where links count only between spots of one label."""
+    rows, columns = links(graph).nonzero()
+    is_within = labels[rows] == labels[columns]
+    within = sparse.csr_array(
+        (is_within[is_within], (rows[is_within], columns[is_within])), graph.shape
+    )
+    return sparse.csgraph.connected_components(within, directed=False)[1]
+
+
 def among(graph: sparse.csr_array, spots: np.ndarray) -> sparse.csr_array:
     """The links between the ascending `spots`."""
     return graph if len(spots) == graph.shape[0] else graph[spots][:, spots]

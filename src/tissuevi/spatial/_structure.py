@@ -15,7 +15,7 @@ from tissuevi.data import Expression, Tissue, members
 from ._tiling import MIN_TILE_SIZE, Tiling
 
 TILES_PER_ROUND = 16
-MIN_SPOTS, MAX_SPOTS = 8, 16_000
+MIN_SPOTS = 8
 # In standard errors. Real tissue passes the first limit in its first round, and needs no more.
 BEYOND_DOUBT, SIGNIFICANT = 12, 4.5
 
@@ -38,9 +38,9 @@ def _likeness(expression: Expression, spots: np.ndarray) -> np.ndarray:
     return products + (squares + squares[:, None] - squares.sum() / (n - 1)) / (n - 2)
 
 
-def _rounds(tissue: Tissue, tiling: Tiling) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _rounds(tissue: Tissue, sample: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Ascending spots and their tiles: a few at a time, from all over one batch."""
-    sample, rounds = tiling.sample(MAX_SPOTS), []
+    rounds = []
     for rows in members(tissue.batches.codes[sample] if tissue.batches else 0 * sample):
         own = sample[rows]
         tiles = Tiling(tissue.coordinates[own], tissue.sections.codes[own]).tiles(MIN_TILE_SIZE)
@@ -53,11 +53,11 @@ def _rounds(tissue: Tissue, tiling: Tiling) -> Iterator[tuple[np.ndarray, np.nda
             yield np.sort(spots), tile_of[spots.argsort()]
 
 
-def has_structure(tissue: Tissue, graph: sparse.csr_array, tiling: Tiling) -> bool:
-    """Whether neighbours, or the spots of a tile, are more alike than others of their batch."""
+def has_structure(tissue: Tissue, graph: sparse.csr_array, sample: np.ndarray) -> bool:
+    """Whether neighbours, or the spots of a tile, are more alike than the rest of the `sample`."""
     sums, squares = np.zeros((2, len(tissue.modalities), 2))
     score = 0.0
-    for spots, tile_of in _rounds(tissue, tiling):
+    for spots, tile_of in _rounds(tissue, sample):
         near = graph[spots][:, spots].toarray() > 0, tile_of == tile_of[:, None]
         pairs = [np.triu(each, k=1) for each in near]
         for number, expression in enumerate(tissue.modalities):

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from tissuevi.data import Data, keys, read_groups, read_labels, run_setting, spot_table
+from tissuevi.data import Data, keys, read_domains, read_groups, run_setting, spot_table
 
 
 def domain_composition(
@@ -25,7 +25,7 @@ def domain_composition(
     """
     table = spot_table(adata)
     labels, sample_key = (
-        read_labels(table.obs, key),
+        read_domains(table.obs, key),
         sample_key or run_setting(table, key, "sample_key"),
     )
     read_groups(table.obs, "sample_key", sample_key)

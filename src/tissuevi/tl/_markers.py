@@ -18,9 +18,9 @@ from tissuevi.data import (
     members,
     membership,
     one_modality,
+    read_domains,
     read_expression,
     read_groups,
-    read_labels,
     run_setting,
     spot_table,
 )
@@ -137,7 +137,7 @@ def domain_markers(
     if n_genes is not None:
         check_count("n_genes", n_genes)
     table, (name, source) = spot_table(adata), one_modality(adata, modality)
-    labels = read_labels(table.obs, key)
+    labels = read_domains(table.obs, key)
     sample_key = sample_key or run_setting(table, key, "sample_key")
     sections = read_groups(table.obs, "sample_key", sample_key).codes
     data_type = data_type or run_setting(source, key, "data_type")

@@ -22,8 +22,7 @@ _AGREEMENT = {
 def _codes(adata: Data, argument: str, key: str) -> np.ndarray:
     check_key(argument, key, adata.obs, "adata.obs")
     labels = adata.obs[key].astype(object)
-    # What missing labels turn into on a trip through astype(str) or a CSV file.
-    return pd.factorize(labels.mask(labels.isin(["", "nan", "NaN", "NA", "<NA>", "None"])))[0]
+    return pd.factorize(labels.mask(labels.isin(keys.NO_LABEL)))[0]
 
 
 def domain_metrics(

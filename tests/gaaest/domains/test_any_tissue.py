@@ -7,7 +7,7 @@ from scipy import sparse
 from sklearn.metrics import adjusted_rand_score as ari
 
 import tissuevi as tvi
-from tissuevi.gaaest.domains import _analysis
+from tissuevi.gaaest.domains import _embedded
 from tissuevi.gaaest.preprocessing import _preprocessor
 
 
@@ -56,7 +56,7 @@ def test_a_clear_structure_of_one_percent_gets_its_own_domain(train_gaaest, cell
 
 def test_a_small_structure_is_not_lost_where_only_a_sample_is_fitted(train_gaaest, monkeypatch):
     monkeypatch.setattr(_preprocessor, "MAX_FITTED_SPOTS", 8000)
-    monkeypatch.setattr(_analysis, "MAX_CLUSTERED_SPOTS", 8000)
+    monkeypatch.setattr(_embedded, "MAX_CLUSTERED_SPOTS", 8000)
     adata = planted(rings_with_a_spot(0.01), 90_000, depth=200)
     assert best_overlap(train_gaaest(adata).find_domains(), adata.obs["domain"] == 3) > 0.8
 

@@ -1,49 +1,28 @@
 """Find domains in an embedded tissue, keep them as a rule, and apply that to any tissue."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from itertools import count, islice
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import normalized_mutual_info_score
-from sklearn.preprocessing import normalize
-from torch import Tensor
 
 from tissuevi.base import Stage
-from tissuevi.data import Tissue, keys, read_groups
-from tissuevi.gaaest.preprocessing import GraphInputs, Preprocessor, check_smoothing
-from tissuevi.linalg import SparseMatrix
+from tissuevi.data import Tissue, check_count, check_key
+from tissuevi.gaaest.preprocessing import Nodes, check_smoothing
 from tissuevi.spatial import has_structure
 
-from ._artefacts import confined, findings, followed
-from ._methods import check_request
+from ._assignment import Assignment
+from ._embedded import Embedded
+from ._learning import Examples
+from ._methods import MAX_DOMAINS, check_request
 from ._repeats import Repeats
 from ._rule import DomainRule
 from ._search import DomainSearch
 
-# Above this many spots, clusters are fitted, counted and checked on small patches.
-MAX_CLUSTERED_SPOTS, MAX_PROBED_SPOTS = 16_000, 8000
-# A domain of average size must hold this many spots for each step of a measured smoothing.
-SPOTS_PER_STEP = 40
 MAX_SECTION_INFORMATION = 0.5
-# Spots of this novelty or more get no label.
-NOVEL = 0.5
-
-
-class Embedded(NamedTuple):
-    """A tissue's inputs, and what the earlier stages make of them.
-
-    `embed` gives the space that is clustered, and `axes_of` the metric for some of its points.
-    """
-
-    inputs: GraphInputs
-    preprocessor: Preprocessor
-    embed: Callable[[GraphInputs], Tensor]
-    axes_of: Callable[[Tensor], Tensor]
-    seed: int
 
 
 @dataclass(frozen=True)
@@ -54,10 +33,10 @@ class DomainSettings:
     empty_spot_doubt: float = 0.5  # its probabilities are this far on the way to equal ones
 
 
-def _warn_if_domains_follow_sections(labels: pd.Categorical, tissue: Tissue) -> None:
+def _warn_if_domains_follow_sections(labels: np.ndarray, tissue: Tissue) -> None:
     if tissue.batches is not None or len(tissue.sections.names) == 1:
         return
-    shared = normalized_mutual_info_score(labels.codes, tissue.sections.codes, average_method="min")
+    shared = normalized_mutual_info_score(labels, tissue.sections.codes, average_method="min")
     if shared > MAX_SECTION_INFORMATION:
         warnings.warn(
             "The domains mostly follow the sections, as they do under a batch effect. Unless the "
@@ -66,38 +45,33 @@ def _warn_if_domains_follow_sections(labels: pd.Categorical, tissue: Tissue) -> 
         )
 
 
-def _search(tissue: Embedded, method: str, smoothing: float | None) -> DomainSearch:
-    inputs, settings = tissue.inputs, tissue.preprocessor.settings
-    if smoothing is not None:
-        check_smoothing(smoothing)
-        inputs = inputs.with_self_weight(settings.self_weight_at(smoothing))
-    else:
-        smoothing = settings.smoothing if method == "consensus" or settings.follows_smoothing else 0
+def _cluster(
+    search: DomainSearch, nodes: Nodes, n_domains: int | None, method: str, floor: Callable[[], int]
+) -> tuple[DomainRule, pd.DataFrame | None]:
+    """The rule and, if the count is chosen here from `floor()` up, each count's stability."""
+    if has_structure(nodes.tissue, nodes.smoothing.graph, search.sample):
+        if n_domains is None:
+            return search.fit_stable_count(method, floor())
+        return search.fit(n_domains, method), None
+    finding = "No spatial structure was found: spots are no more alike for lying close."
+    if n_domains is None:
+        warnings.warn(f"{finding} All stay in one domain.", stacklevel=4)
+        curve = pd.DataFrame(
+            {"stability": [1.0], "chosen": [True]}, pd.Index([1], name="n_domains")
+        )
+        return DomainRule.undivided(search.embedding.shape[1], search.self_weight), curve
+    warnings.warn(f"{finding} The {n_domains} domains are arbitrary.", stacklevel=4)
+    rule = search.fit(n_domains, method)
+    return replace(rule, repeats=Repeats.by_chance(len(rule.names))), None
 
-    def scale(n_domains: int) -> float:
-        measured = tissue.preprocessor.scale.smoothing
-        room = 1 + measured * SPOTS_PER_STEP * n_domains / len(inputs)
-        return measured / room if smoothing is None else smoothing
 
-    embedding, nodes = tissue.embed(inputs), inputs.nodes
-    sample, probes = (
-        nodes.tiling.sample(size, seed=tissue.seed)
-        for size in (MAX_CLUSTERED_SPOTS, MAX_PROBED_SPOTS)
-    )
-    own = inputs.features if isinstance(inputs.features, Tensor) else embedding
-    mixing = SparseMatrix.from_scipy(normalize(inputs.graph[sample], "l1")).to(own.device)
-    return DomainSearch(
-        embedding,
-        inputs.self_weight,
-        tissue.axes_of(embedding[sample]),
-        nodes.smoothing,
-        sample,
-        own[sample],
-        mixing @ own,
-        probes,
-        scale,
-        tissue.seed,
-    )
+def _numbered(
+    rule: DomainRule, logits: np.ndarray, n_asked: int | None, prefix: str = ""
+) -> DomainRule:
+    rule = rule.numbered_by_size(logits, prefix)
+    if len(rule.names) < (n_asked or 0):
+        warnings.warn(f"Only {len(rule.names)} of {n_asked} domains hold a spot.", stacklevel=4)
+    return rule
 
 
 @dataclass
@@ -116,96 +90,71 @@ class DomainAnalysis:
 
     def find(
         self, tissue: Embedded, n_domains: int | None, method: str | None, smoothing: float | None
-    ) -> pd.Categorical:
-        """Cluster the tissue, keep the rule, and give the labels of its spots."""
-        method, nodes = method or self.settings.method, tissue.inputs.nodes
+    ) -> None:
+        """Cluster the tissue."""
+        method, preprocessor = method or self.settings.method, tissue.preprocessor
         check_request(n_domains, method, len(tissue.inputs))
-        search = _search(tissue, method, smoothing)
-        if not has_structure(nodes.tissue, nodes.smoothing.graph, nodes.tiling):
-            rule = self._without_structure(search, n_domains, method)
-        elif n_domains is None:
-            rule, self.stability = search.fit_stable_count(method, tissue.inputs.n_patterns())
+        settings, self_weight = preprocessor.settings, preprocessor.scale.self_weight
+        if smoothing is not None:
+            check_smoothing(smoothing)
+            self_weight = settings.self_weight_at(smoothing)
         else:
-            rule = search.fit(n_domains, method)
-        logits = nodes.at_spots(rule.logits(search.embedding, nodes.smoothing))
-        self.rule, labels = rule.numbered_by_size(logits)
-        if (n_found := len(labels.categories)) < (n_domains or 0):
-            warnings.warn(f"Only {n_found} of {n_domains} domains hold a spot.", stacklevel=3)
-        _warn_if_domains_follow_sections(labels, nodes.original)
-        return labels
-
-    def _without_structure(
-        self, search: DomainSearch, n_domains: int | None, method: str
-    ) -> DomainRule:
-        finding = "No spatial structure was found: spots are no more alike for lying close."
-        if n_domains is None:
-            warnings.warn(f"{finding} All are in one domain.", stacklevel=4)
-            curve = {"stability": [1.0], "chosen": [True]}
-            self.stability = pd.DataFrame(curve, pd.Index([1], name="n_domains"))
-            return DomainRule.undivided(search.embedding.shape[1], search.self_weight)
-        warnings.warn(f"{finding} The {n_domains} domains are arbitrary.", stacklevel=4)
-        rule = search.fit(n_domains, method)
-        return replace(rule, repeats=Repeats.by_chance(len(rule.names)))
-
-    def apply(self, tissue: Embedded) -> "Assignment":
-        """The stored rule's verdict on any tissue."""
-        rule, inputs = self.fitted_rule(), tissue.inputs
-        embedding = tissue.embed(inputs.with_self_weight(rule.self_weight))
-        return Assignment(self, tissue, rule.logits(embedding, inputs.nodes.smoothing))
-
-
-class Assignment:
-    """The domains of one tissue's spots, from the `logits` of its nodes."""
-
-    def __init__(self, analysis: DomainAnalysis, tissue: Embedded, logits: np.ndarray) -> None:
-        self._rule, self._settings = analysis.fitted_rule(), analysis.settings
-        self._tissue, self._nodes, self._node_logits = tissue, tissue.inputs.nodes, logits
-        self._logits = self._nodes.at_spots(logits)
-        self._is_novel = self._nodes.at_spots(tissue.inputs.novelty) >= NOVEL
-        if self._is_novel.any():
-            warnings.warn(
-                f"{self._is_novel.sum()} of {len(self._logits)} spots are unlike the training "
-                "tissue, and get no label. get_novelty() shows where.",
-                stacklevel=4,
+            smoothing = (
+                settings.smoothing if method == "consensus" or settings.follows_smoothing else 0
             )
+        search, nodes = tissue.search(smoothing, self_weight), tissue.inputs.nodes
+        rule, curve = _cluster(search, nodes, n_domains, method, tissue.inputs.n_patterns)
+        logits = nodes.at_spots(rule.logits(search.embedding, nodes.smoothing))
+        self.rule = _numbered(rule, logits, n_domains)
+        self.stability = self.stability if curve is None else curve
+        _warn_if_domains_follow_sections(logits.argmax(axis=1), nodes.original)
 
-    @cached_property
-    def labels(self) -> pd.Categorical:
-        """Missing where a spot is novel."""
-        labels = self._rule.labels(self._logits)
-        labels[self._is_novel] = np.nan
-        return labels
-
-    @cached_property
-    def chances(self) -> pd.DataFrame:
-        """Spots × domains."""
-        table = self._rule.probabilities(self._logits)
-        evidence = self._tissue.preprocessor.evidence(self._nodes.original)
-        doubt = np.where(self._is_novel, 1, self._settings.empty_spot_doubt * (1 - evidence))
-        return table * (1 - doubt[:, None]) + doubt[:, None] / table.shape[1]
-
-    @cached_property
-    def confidence(self) -> np.ndarray:
-        """The chance of each spot's own domain."""
-        own = self.chances.to_numpy()[np.arange(len(self.labels)), self.labels.codes]
-        return np.where(self._is_novel, np.nan, own)
-
-    def reproducibility(self) -> pd.Series:
-        """The mean confidence of each domain's spots."""
-        means = pd.Series(self.confidence).groupby(self.labels, observed=False).mean()
-        return means.set_axis(pd.Index(means.index, str, name="domain")).rename("reproducibility")
-
-    def artefacts(self, obs: pd.DataFrame, patient_key: str | None) -> pd.DataFrame:
-        """A row for each domain that may be one, and why."""
-        nodes, units, kind = self._nodes, self._nodes.original.sections, "section"
-        usual = (key for key in keys.PATIENTS if key in obs and obs[key].notna().all())
-        if patient_key := patient_key or next(usual, None):
-            units, kind = read_groups(obs, "patient_key", patient_key), "patient"
-        sample, labels = nodes.tiling.sample(MAX_PROBED_SPOTS), self._rule.labels(self._node_logits)
-        return findings(
-            *followed(nodes.tissue, nodes.smoothing.graph, sample, labels),
-            *confined(self._rule.labels(self._logits), units, kind),
+    def learn(self, tissue: Embedded, labels: pd.Categorical, n_new: int) -> None:
+        """Take the domains from the `labels` of some spots."""
+        check_count("n_new", n_new, minimum=0, maximum=MAX_DOMAINS)
+        nodes, preprocessor = tissue.inputs.nodes, tissue.preprocessor
+        codes, used = nodes.labels_of(labels.codes), labels.categories.astype(str)
+        present = np.unique(codes[codes >= 0])
+        if not len(present) or not 2 <= len(present) + n_new <= min(MAX_DOMAINS, len(codes) // 2):
+            raise ValueError(
+                f"The labels name {len(present)} domains, and n_new is {n_new}. Label at least "
+                f"one, and have 2 to {min(MAX_DOMAINS, len(codes) // 2)} in all."
+            )
+        examples = Examples.among(
+            np.where(codes >= 0, np.searchsorted(present, codes), -1), nodes.smoothing.graph
         )
+        scale = preprocessor.settings.smoothing, preprocessor.scale.self_weight
+        rule = tissue.search(*scale, including=examples.nodes).learn(examples, n_new)
+        new = (name for number in count(1) if (name := f"new {number}") not in used)
+        self.rule, self.stability = replace(rule, names=[*used[present], *islice(new, n_new)]), None
+
+    def split(self, tissue: Embedded, domain: str, n_domains: int | None) -> None:
+        """Divide one domain by the variation within it."""
+        rule, found, nodes = self.fitted_rule(), self.apply(tissue), tissue.inputs.nodes
+        check_key("domain", domain, rule.domains, "the model's domains")
+        within = np.flatnonzero(found.node_labels == domain)
+        check_request(n_domains, "consensus", len(within))
+        search = tissue.search(
+            tissue.preprocessor.settings.smoothing, rule.self_weight, within=within
+        )
+        parts, _ = _cluster(search, nodes, n_domains, "consensus", lambda: 2)
+        logits = nodes.at_spots(parts.logits(search.embedding, nodes.smoothing))
+        parts = _numbered(parts, logits[found.labels == domain], n_domains, f"{domain}.")
+        if len(taken := parts.domains.intersection(rule.domains)):
+            raise ValueError(f"There is a domain {taken[0]!r} already. Rename it first.")
+        if len(parts.names) > 1:
+            self.rule, self.stability = rule.split(domain, parts), None
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Those that get the same name merge."""
+        rule, new_names = self.fitted_rule(), {str(old): str(new) for old, new in names.items()}
+        for old in new_names:
+            check_key("domain", old, rule.domains, "the model's domains")
+        self.rule = rule.renamed(new_names)
+
+    def apply(self, tissue: Embedded) -> Assignment:
+        """The stored rule's verdict on any tissue."""
+        return Assignment(self.fitted_rule(), tissue, self.settings.empty_spot_doubt)
 
 
 DOMAINS_STAGE = Stage(

@@ -18,6 +18,7 @@ MAX_PULL = 10.0
 # At full weight that feeds the largest cluster.
 PULL_WEIGHT = 0.5
 SIZE_WEIGHT = 0.8
+GUIDE_WEIGHT = 0.2
 
 
 def improved_pull(pull: Tensor, own: Tensor, around: Tensor, log_shares: Tensor) -> Tensor:
@@ -40,11 +41,13 @@ def spatial_mixtures(
     neighbors: SparseMatrix,
     rng: Generator,
     n_starts: int,
+    guide: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Memberships, spots × clusters × starts, by mean-field EM.
 
     Each mixture learns how hard neighbours pull. A fixed pull lets the largest cluster swallow
-    the others wherever the structures are small.
+    the others wherever the structures are small. A `guide` has memberships to start from, and each
+    spot's weight in a mean that the clusters stay tied to; both are spots × clusters.
     """
     mean, axes, spread = principal_axes(points, n_dimensions)
     unit = spread.square().mean().sqrt()
@@ -53,14 +56,18 @@ def spatial_mixtures(
     shrinkage = torch.tensor(SHRINKAGES).repeat(n_starts)[:n_starts, None, None].to(points)
     witnesses = slice(None, None, max(len(points) // N_WITNESSES, 1))
 
-    starts = seed_partitions(scores, n_clusters, n_starts, rng)
-    memberships = F.one_hot(starts.T, n_clusters).to(points).mT.contiguous()
+    if guide is None:
+        starts = seed_partitions(scores, n_clusters, n_starts, rng)
+        memberships = F.one_hot(starts.T, n_clusters).to(points).mT.contiguous()
+    else:
+        memberships = guide[0][:, :, None].repeat(1, 1, n_starts)
     pull = points.new_ones(n_starts)
     for _ in range(N_STEPS):
         sums = (design.T @ memberships.flatten(1)).view(-1, n_clusters, n_starts).permute(2, 0, 1)
         sizes = sums[:, -1:].clamp(min=1e-6)
         means, shares = sums[:, :-1] / sizes, sizes / len(points)
         within = total - (means * shares) @ means.mT
+        means = means if guide is None else means.lerp(scores.T @ guide[1], GUIDE_WEIGHT)
         variance = within.diagonal(dim1=1, dim2=2).mean(dim=1)[:, None, None]
         # `solve` would wait for a GPU.
         slopes = torch.linalg.solve_ex(within.lerp(variance * sphere, shrinkage), means).result

@@ -14,6 +14,7 @@ from tissuevi.spatial import Smoothing, among, neighbor_mean
 
 from ._consensus import DIMENSIONS, Consensus, ensemble_votes
 from ._distinct import distinct_groups, explained, split_by_groups
+from ._learning import Examples, spread_labels, with_new_classes
 from ._logistic import logistic_regression
 from ._methods import MAX_DOMAINS, linear_rule
 from ._potts import spatial_mixtures
@@ -23,7 +24,7 @@ from ._stability import choose_count, mean_agreement
 
 # The mixtures see the embedding after these shares of the smoothing.
 SCALES = (0.25, 1, 2)
-WIDER_STEPS = (1, 3)
+WIDER_STEPS, WIDEST_STEPS = (1, 3), 8
 CANDIDATE_COUNTS = range(2, 16)
 N_PROBE_STARTS = 16
 # The search for distinct structures takes at least this many pieces, and seeds that favour them.
@@ -139,9 +140,29 @@ class DomainSearch:
             n_domains = int(labels.max()) + 1 if may_add else n_domains
             points, steps = views[steps.index(n_steps)].double(), [n_steps]
             slopes, intercepts = linear_rule(method, points, n_domains, self.seed)
+        return self._rule(steps, points, slopes, intercepts, juries)
+
+    def learn(self, examples: Examples, n_new: int) -> DomainRule:
+        """The rule for the classes of the `examples`, which lie in the sample, and `n_new` more."""
+        n_steps, rng = self.scale(int(examples.classes.max()) + 1 + n_new), self._rng()
+        steps = [0, n_steps / 2, n_steps + 1, 2 * n_steps + WIDEST_STEPS]
+        views = self._diffused(steps, self.sample)
+        examples = examples._replace(nodes=np.searchsorted(self.sample, examples.nodes))
+        if n_new:
+            examples = with_new_classes(examples, views[1], n_new, rng)
+        polish = partial(self.smoothing.among(self.sample), n_steps=(n_steps + 1) / 5)
+        labels, juries = spread_labels(views, examples, self._neighbors(self.sample), polish, rng)
+        points = torch.cat(views, dim=1)
+        return self._rule(steps, points, *logistic_regression(points, labels), juries)
+
+    def _rule(
+        self, steps: list[float], points: Tensor, slopes: Tensor, intercepts: Tensor, juries: list
+    ) -> DomainRule:
+        """Over the embedding itself, from `slopes` over its views after `steps`, the `points`."""
         repeats = Repeats.fit(points.to(slopes) @ slopes + intercepts, juries)
-        # The rule is stored over the embedding itself.
         slopes = self.axes.to(slopes) @ slopes.view(len(steps), self.axes.shape[1], -1)
         weights, biases = (x.cpu().double().numpy() for x in (slopes.flatten(0, 1), intercepts))
         names = list(map(str, range(len(intercepts))))
-        return DomainRule(self.self_weight, steps, weights, biases, names, repeats)
+        return DomainRule(
+            self.self_weight, steps, weights, biases, names, repeats, [None] * len(names)
+        )

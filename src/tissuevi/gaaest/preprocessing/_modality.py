@@ -137,6 +137,7 @@ class ModalityPreprocessor:
         batch = tissue.batches and tissue.batches.names[tissue.batches.codes[spots[0]]]
         lowest = np.abs(scaler.mean) if batches is None else batches.lowest_means(scaler)
         is_padded = padded_genes(abs(logged.values).sum(axis=0), lowest * logged.is_present)
+        is_padded &= not expression.is_one_hot
         if is_padded.any():
             how = f"missing or zero throughout {repr(section) if section else 'the section'}"
             scaler.check_missing(is_padded | ~logged.is_present, how, expression, warn=True)

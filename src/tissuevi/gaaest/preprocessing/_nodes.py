@@ -53,6 +53,16 @@ class Nodes:
         """The spots that the `nodes` stand for."""
         return nodes if self._pools is None else np.flatnonzero(np.isin(self._pools.of_spot, nodes))
 
+    def labels_of(self, codes: np.ndarray) -> np.ndarray:
+        """Each node's commonest label among its spots' `codes`, where -1 is none."""
+        if self._pools is None or not len(spots := np.flatnonzero(codes >= 0)):
+            return codes.astype(np.intp)
+        shape = self.tissue.n_spots, int(codes.max()) + 1
+        votes = sparse.csr_array(
+            (np.ones(len(spots)), (self._pools.of_spot[spots], codes[spots])), shape
+        )
+        return np.where(np.diff(votes.indptr) > 0, votes.argmax(axis=1), -1)
+
     def links_at_spots(self, links: sparse.csr_array) -> sparse.csr_array:
         """Nodes × nodes as spots × spots. A pool is heard through its central spot."""
         if self._pools is None:

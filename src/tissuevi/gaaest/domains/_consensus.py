@@ -110,7 +110,7 @@ class Consensus:
         centres = self._sums[:, jury].flatten(1).T @ (members / (self._weights @ members))
         return self._diffuse(self._votes[:, jury].flatten(1) @ centres)
 
-    def cut(self, n_clusters: int) -> tuple[Tensor, list[Tensor]]:
+    def cut(self, n_clusters: int) -> tuple[Tensor, Iterator[Tensor]]:
         """Each spot's domain, and its domain by each jury."""
         verdicts = self._verdicts(n_clusters, self._juries)
         sizes = torch.tensor(self._sizes).to(self._groups)
@@ -121,6 +121,10 @@ class Consensus:
         labels = scores.argmax(dim=1)
         if len(labels.unique()) < scores.shape[1]:
             labels = typical[self._groups].where(typical[self._groups] < n_clusters, labels)
-        juries = self._juries[:, : max(len(labels) // n_clusters // SPOTS_PER_JUROR, MIN_JURY_SIZE)]
-        pairs = zip(self._verdicts(n_clusters, juries), juries, strict=True)
-        return labels, [self._scores(each, n_clusters, jury).argmax(dim=1) for each, jury in pairs]
+        return labels, self._by_jury(n_clusters)
+
+    def _by_jury(self, n_clusters: int) -> Iterator[Tensor]:
+        size = max(len(self._votes) // n_clusters // SPOTS_PER_JUROR, MIN_JURY_SIZE)
+        juries = self._juries[:, :size]
+        for verdict, jury in zip(self._verdicts(n_clusters, juries), juries, strict=True):
+            yield self._scores(verdict, n_clusters, jury).argmax(dim=1)

@@ -1,6 +1,6 @@
 """From an embedding to a rule for its domains, by any of the clustering methods."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -111,8 +111,10 @@ class DomainSearch:
         consensus = Consensus(votes, n_domains, partial(smoothing, n_steps=n_steps), self._rng())
         labels, juries = consensus.cut(n_domains)
 
-        def with_groups(labels: Tensor, juries: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            return split_by_groups(labels, groups), [split_by_groups(j, groups) for j in juries]
+        def with_groups(
+            labels: Tensor, juries: Iterable[Tensor]
+        ) -> tuple[Tensor, Iterable[Tensor]]:
+            return split_by_groups(labels, groups), (split_by_groups(j, groups) for j in juries)
 
         n_added = int(split_by_groups(labels, groups).max() - labels.max())
         # Where every domain is distinct, the groups know their borders better than any smoothing.
@@ -120,7 +122,8 @@ class DomainSearch:
         if not may_add and 0 < n_added < n_domains:
             options.append(with_groups(*consensus.cut(n_domains - n_added)))
         options = [each for each in options if each[0].max() == options[0][0].max()]
-        return max(options, key=lambda option: explained(own_values, option[0]))
+        labels, chosen = max(options, key=lambda option: explained(own_values, option[0]))
+        return labels, list(chosen)
 
     def fit(self, n_domains: int, method: str, *, may_add: bool = False) -> DomainRule:
         """Cluster the spots, and return the rule that reproduces the clusters.

@@ -12,11 +12,9 @@ import scanpy as sc
 import squidpy as sq
 import torch
 from scipy import sparse, stats
-from simple_denoisers import flat_mean, gain, simple_gains, split_in_half
-from sklearn.cluster import KMeans
-from sklearn.decomposition import PCA
+from simple_denoisers import gain, kernel_smoothing, simple_gains, split_in_half
 from sklearn.metrics import adjusted_rand_score
-from sklearn.preprocessing import normalize
+from tissues import planted
 
 import tissuevi as tvi
 
@@ -37,8 +35,7 @@ class Silent(torch.nn.Module):
 
 
 def remove_autoencoder_convolutions(module):
-    network = module.network
-    network.encoder, network.decoder = Silent(network.encoder), Silent(network.decoder)
+    module.local = None
 
 
 def remove_all_convolutions(module):
@@ -80,17 +77,6 @@ def morans_i(adata):
     return table.loc[adata.var_names], time.perf_counter() - start
 
 
-def smoothed_pca_modules(adata, n_clusters):
-    """k-means on the components of smoothed Pearson residuals, as they are and at unit length."""
-    counts = adata.X.toarray()
-    flat = flat_mean(counts)
-    tvi.pp.spatial_graph(adata)
-    kernel = normalize(adata.obsp["spatial_connectivities"] + sparse.eye(adata.n_obs), "l1")
-    scores = PCA(20, random_state=0).fit_transform((kernel @ ((counts - flat) / flat**0.5)).T)
-    kmeans = KMeans(n_clusters, n_init=10, random_state=0)
-    return kmeans.fit_predict(scores), kmeans.fit_predict(normalize(scores))
-
-
 def denoising(data):
     names = ["labelled/dlpfc_151673", "other/dlpfc_151673_crop", "labelled/her2st_H1"]
     names += ["labelled/st_mob_rep12", "labelled/merfish_hypothalamus_0.04"]
@@ -115,44 +101,48 @@ def denoising(data):
     return pd.DataFrame(table).assign(mean=lambda table: table.mean(axis=1, skipna=False))
 
 
-def planted(data):
+def private(data):
+    """Genes whose pattern no other gene shares, on three layouts; and the forms that they get."""
+    table = {}
+    for seed, layout in zip(SEEDS, ("hex", "square", "cells"), strict=True):
+        adata = tvi.datasets.private_patterns(2500, 900, layout=layout, seed=seed)
+        train, held_out = split_in_half(adata)
+        gains = {"kernel": gain(train, held_out, kernel_smoothing(train))}
+        for variant in reversed(VARIANTS):
+            mean = (model := trained(train, variant)).get_normalized_expression(
+                library_size="observed"
+            )
+            gains[variant] = gain(train, held_out, mean.to_numpy())
+        forms = model.get_pattern_forms().astype(str)
+        truth = train.var["pattern"][forms.index].dropna().astype(str)
+        table[layout] = {**gains, "right forms": (forms[truth.index] == truth).mean()}
+    return pd.DataFrame(table).assign(mean=lambda table: table.mean(axis=1))
+
+
+def ranking(data):
     rows = []
     for seed in SEEDS:
-        ranges = {"effect": (0.05, 0.5), "abundance": (0.05, 5)}
-        adata = tvi.datasets.planted_patterns(2500, 1200, **ranges, seed=seed)
-        truth, effect = adata.var["pattern"].cat.codes, adata.var["effect"]
-        has_pattern = truth >= 0
-
-        def ranking(scores, pvalues, effect=effect, has_pattern=has_pattern):
-            return {
-                "tau": stats.kendalltau(scores[has_pattern], effect[has_pattern]).statistic,
-                "tau, all genes": stats.kendalltau(scores, effect).statistic,
-                "power": (pvalues[has_pattern] < 0.05).mean(),
-                "patternless p < 0.05": (pvalues[~has_pattern] < 0.05).mean(),
-            }
-
-        for variant in VARIANTS:
-            model = trained(adata, variant)
-            genes, found = model.get_spatial_genes(), model.find_modules().cat.codes
-            modules = {"ARI": adjusted_rand_score(truth, found), "modules": found.max() + 1}
-            rows.append({"method": variant, **modules, **ranking(genes["score"], genes["pval"])})
-        moran, _ = morans_i(adata)
-        rows.append({"method": "Moran's I", **ranking(moran["I"], moran["pval_norm"])})
-        rivals = zip(("", ", unit length"), smoothed_pca_modules(adata, 9), strict=True)
-        for note, found in rivals:
+        adata = planted(seed)
+        effect, has_pattern = adata.var["effect"], adata.var["pattern"].notna()
+        ours, moran = trained(adata).get_spatial_genes(), morans_i(adata)[0]
+        found = {"ours": ours[["score", "pval"]], "Moran's I": moran[["I", "pval_norm"]]}
+        for method, (scores, pvalues) in ((name, t.to_numpy().T) for name, t in found.items()):
             rows.append(
-                {"method": f"PCA + k-means{note}", "ARI": adjusted_rand_score(truth, found)}
+                {
+                    "method": method,
+                    "tau": stats.kendalltau(scores[has_pattern], effect[has_pattern]).statistic,
+                    "power": (pvalues[has_pattern] < 0.05).mean(),
+                    "patternless p < 0.05": (pvalues[~has_pattern] < 0.05).mean(),
+                }
             )
     return pd.DataFrame(rows).groupby("method", sort=False).mean()
 
 
 def moons(data):
-    adata, table = tvi.datasets.two_moons(8192, seed=1), {}
-    for variant in VARIANTS:
-        found = trained(adata, variant).find_modules().cat.codes
-        score = adjusted_rand_score(adata.var["pattern"].cat.codes, found)
-        table[variant] = {"ARI": score, "modules": found.max() + 1}
-    return pd.DataFrame(table).T
+    adata = tvi.datasets.two_moons(8192, seed=1)
+    found = trained(adata).find_modules().cat.codes
+    score = adjusted_rand_score(adata.var["pattern"].cat.codes, found)
+    return pd.DataFrame([{"ARI": score, "modules": found.max() + 1}])
 
 
 def shuffled(data):
@@ -166,7 +156,8 @@ def shuffled(data):
             tvi.SpatialConvVAE.setup_anndata(adata)
             # The test does not use the network, so the model needs no training.
             model = tvi.SpatialConvVAE(adata)
-            results.append(model._significance(model._counts(None)[0]))
+            genes, _ = model._genes(None)
+            results.append((genes.pvalues, genes.qvalues))
         pvalues, qvalues = np.concatenate(results, axis=1)
         table[Path(name).name] = {
             "p < 0.05": np.mean(pvalues < 0.05),
@@ -189,21 +180,6 @@ def published(data):
     return pd.DataFrame(counts, index=["theirs", "ours", "both"]).T
 
 
-def speed(data):
-    adata = ad.read_h5ad(data / "other/dlpfc_151673_crop.h5ad")
-    seconds = {"Moran's I, warm": [morans_i(adata)[1] for _ in range(2)][1]}
-    start = time.perf_counter()
-    tvi.tl.gene_patterns(adata, train_kwargs={"enable_progress_bar": False})
-    seconds["tl.gene_patterns"] = time.perf_counter() - start
-
-    tvi.SpatialConvVAE.setup_anndata(adata)
-    paper = tvi.SpatialConvVAE(adata, "paper")
-    start = time.perf_counter()
-    paper.train(max_epochs=2, enable_progress_bar=False)
-    seconds["paper preset, 20 × 2 epochs"] = 20 * (time.perf_counter() - start)
-    return pd.Series(seconds).to_frame("seconds")
-
-
 def large_grid(data):
     """Comes first, because the peak memory is that of the whole process so far."""
     adata = tvi.datasets.planted_patterns(500 * 500, 200, layout="square", abundance=(0.01, 1))
@@ -215,7 +191,7 @@ def large_grid(data):
 
 
 FIGURES = {
-    f.__name__: f for f in (large_grid, denoising, planted, moons, shuffled, published, speed)
+    f.__name__: f for f in (large_grid, denoising, private, ranking, moons, shuffled, published)
 }
 
 

@@ -103,3 +103,20 @@ def banksy_harmony():
         return mclust(merged.Z_corr, n_domains, seed)
 
     return run
+
+
+def hotspot():
+    """Gene modules, as in its tutorial for spatial data. The labels are those of the genes."""
+    from hotspot import Hotspot
+
+    def run(adata, n_domains, seed, is_array):
+        adata.X, adata.obs["depth"] = adata.X.tocsc(), np.asarray(adata.X.sum(axis=1)).ravel()
+        seen = adata[:, np.ptp(adata.X.toarray(), axis=0) > 0].copy()
+        model = Hotspot(seen, model="danb", latent_obsm_key="spatial", umi_counts_obs_key="depth")
+        model.create_knn_graph(weighted_graph=False, n_neighbors=30)
+        tests = model.compute_autocorrelations(jobs=1)
+        model.compute_local_correlations(tests.index[tests["FDR"] < 0.05][:500], jobs=1)
+        modules = model.create_modules(min_gene_threshold=10, core_only=False, fdr_threshold=0.05)
+        return modules.reindex(adata.var_names, fill_value=-1)
+
+    return run

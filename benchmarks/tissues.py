@@ -7,6 +7,8 @@ from scipy import sparse
 from scipy.spatial import KDTree
 from sklearn.metrics import adjusted_rand_score
 
+from tissuevi import datasets
+
 STUDIES = {
     "dlpfc": ["dlpfc_151673", "dlpfc_151675"],
     "merfish": [f"merfish_hypothalamus_{depth}" for depth in ("0.04", "0.14", "0.24")],
@@ -30,6 +32,11 @@ def with_batch_effect(adata, rng):
     kept = rng.binomial(counts.data, factors.clip(max=1))
     counts.data = (kept + rng.poisson(counts.data * (factors - 1).clip(min=0))).astype(np.int32)
     return ad.AnnData(counts, adata.obs, adata.var, obsm={"spatial": adata.obsm["spatial"]})
+
+
+def planted(seed):
+    """Weak and strong patterns over a 100-fold range of abundance."""
+    return datasets.planted_patterns(2500, 1200, effect=(0.05, 0.5), abundance=(0.05, 5), seed=seed)
 
 
 def study(data, name, planted=False):
@@ -100,22 +107,22 @@ def visium_hd(data, n_bins=500_000, n_genes=18_000, depth=100, seed=0):
     return _side_by_side(copies)
 
 
-def thinned_visium(data, n_spots=500_000, n_genes=18_000, depth=100, seed=0):
-    """Copies of a Visium section, each thinned afresh. Its layers stay only a few spots thick."""
-    adata = ad.read_h5ad(data / "other" / "dlpfc_151673_crop.h5ad")
-    rng, real, copies = np.random.default_rng(seed), adata.X.tocoo(), []
-    molecules = np.repeat(np.arange(real.nnz), real.data)
-    for _ in range(round(n_spots / adata.n_obs)):
-        kept = rng.choice(molecules, depth * adata.n_obs, replace=False)
-        counts = _count(
-            real.row[kept],
-            _with_strays(real.col[kept], adata.n_vars, n_genes, rng),
-            (adata.n_obs, n_genes),
-        )
-        copies.append((counts, adata.obsm["spatial"], adata.obs["domain"].array))
-    return _side_by_side(copies)
+def whole_hd(data, n_copies=30, n_genes=18_084, seed=0):
+    """Copies of a real Visium HD crop, edge to edge, with 0.5% of its entries in further genes."""
+    adata, rng = ad.read_h5ad(data / "tissues" / "kidney_hd_crop.h5ad"), np.random.default_rng(seed)
+    real, corner = adata.X.tocoo(), adata.obsm["spatial"].min(axis=0)
+    copies = []
+    for number in range(n_copies):
+        genes = _with_strays(real.col, adata.n_vars, n_genes, rng, share=0.005)
+        counts = sparse.csr_matrix((real.data, (real.row, genes)), (adata.n_obs, n_genes))
+        copies.append((counts, adata.obsm["spatial"] - corner + 1200 * np.array(divmod(number, 6))))
+    whole = ad.AnnData(sparse.vstack([counts for counts, _ in copies], format="csr"))
+    whole.obsm["spatial"] = np.concatenate([points for _, points in copies])
+    return whole
 
 
-def _with_strays(genes, n_real, n_genes, rng):
-    """Give 2% of the molecules to genes beyond the real ones."""
-    return np.where(rng.random(len(genes)) < 0.02, rng.integers(n_real, n_genes, len(genes)), genes)
+def _with_strays(genes, n_real, n_genes, rng, share=0.02):
+    """Give a `share` of the molecules to genes beyond the real ones."""
+    return np.where(
+        rng.random(len(genes)) < share, rng.integers(n_real, n_genes, len(genes)), genes
+    )

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,13 +15,17 @@ import anndata as ad
 ARRAY_FILES = ("dlpfc", "donors", "her2st", "mouse_brain", "st_mob", "visium")
 
 
-def run_worker(method, path, peer_python=None, seed=0):
-    """`method` is a function of `ours.py` or `peers.py`, such as `"peers.banksy"`."""
+def run_worker(method, path, peer_python=None, seed=0, source=None):
+    """`method` is a function of `ours.py` or `peers.py`, such as `"peers.banksy"`.
+
+    `source` is the `src` folder of another version of tissuevi.
+    """
+    environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
     python = peer_python if method.startswith("peers") else sys.executable
     with TemporaryDirectory() as folder:
         out = Path(folder) / "result.json"
         command = [python, __file__, method, path, str(seed), out]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
         if done.returncode:
             sys.exit(f"{method} failed:\n{done.stderr[-2000:]}")
         return json.loads(out.read_text())
@@ -32,7 +37,8 @@ def main(method, path, seed, out):
     adata = ad.read_h5ad(path, backed="r" if name == "backed" else None)
     if module == "peers":
         adata.X = adata.X.astype("float32")
-    n_domains = adata.obs.pop("domain").nunique()
+    # Without labels, the count is left to the method.
+    n_domains = adata.obs.pop("domain").nunique() or None if "domain" in adata.obs else None
     # Only the peers use this: their authors give one setting for arrays and one for cells.
     is_array = Path(path).name.startswith(ARRAY_FILES)
 

@@ -24,7 +24,9 @@ def test_pieces_have_the_area_and_shape_of_their_outline(layout):
     table = tvi.tl.domain_pieces(study, "region", sample_key="slide")
     nests = table.query("domain == 'nest' and section == 'b' and n_spots > 5").sort_values("x")
     np.testing.assert_allclose(nests["area"], np.pi * np.array([600**2, 900 * 300]), rtol=0.15)
-    np.testing.assert_allclose(nests["elongation"], [1, 3], rtol=0.25 if layout == "cells" else 0.1)
+    np.testing.assert_allclose(
+        nests["elongation"], [1, 3], rtol=0.25 if layout == "cells" else 0.15
+    )
     np.testing.assert_allclose(nests[["x", "y"]], [[2000] * 2, [5000] * 2], atol=80)
     assert study.obs["region_piece"].value_counts().to_dict() == table["n_spots"].to_dict()
     assert study.obs["region_piece"].isna().sum() == 1

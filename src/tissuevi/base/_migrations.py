@@ -115,13 +115,37 @@ def _gaaest_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Ten
             }
 
 
-def _convvae_to_format_2(attributes: dict[str, Any]) -> None:
+def _denoiser_to_format_2(weights: dict[str, torch.Tensor]) -> None:
+    """It has more inputs and one more output now. Weights of zero leave them out again."""
+    width, n_pixels = len(weights["denoiser.first.bias"]), len(weights["network.loadings"])
+    paddings = {
+        "per_gene.0.weight": (0, 1),
+        "first.weight": (1, 0),
+        "last.weight": (0, 0, 1, 0),
+        "last.bias": (1, 0),
+    }
+    for name, padding in paddings.items():
+        weights[f"denoiser.{name}"] = F.pad(weights[f"denoiser.{name}"], padding)
+    weights["denoiser.pattern_kernels"] /= 5
+    weights["denoiser.pixel_features"] = torch.zeros(n_pixels, 3)
+    weights["denoiser.per_pixel.weight"] = torch.zeros(width, 3)
+
+
+def _convvae_to_format_2(attributes: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
+    if "denoiser.first.bias" in weights:
+        _denoiser_to_format_2(weights)
+    if (genes := attributes["modules_"]) is not None:
+        unknown = {"strengths": None, "reproducibility": None}
+        attributes["modules_"] = {KIND: "gene_modules", "genes": genes, **unknown, "n_blurs": 0}
     recipe = attributes.pop("recipe_")
     attributes["network_"] = _part(
         "network",
         recipe,
         "network gene_likelihood n_latent n_mc_samples channels widths max_dense_pixels",
         prior_degrees=4.0,
+        n_local_scales=0,
+        local_width=0,
+        max_scored_entries=None,
         n_rings=3,
         denoiser_width=16,
     )
@@ -139,7 +163,7 @@ def _to_format_2(content: dict[str, Any]) -> None:
     if attributes["registry_"]["model_name"] == "GAAEST":
         _gaaest_to_format_2(attributes, content["model_state_dict"])
     else:
-        _convvae_to_format_2(attributes)
+        _convvae_to_format_2(attributes, content["model_state_dict"])
     content["tissuevi_stages"] = {"preprocessor": 1, "module": 1, "analysis": 1}
 
 

@@ -10,25 +10,15 @@ from torch.utils.data import DataLoader, RandomSampler, Sampler, WeightedRandomS
 from tissuevi.base import Split, TissueDataModule
 from tissuevi.data import check_count
 
-from .grid import BATCH_ENTRIES, genes_within, images
+from .grid import genes_within, images
 
 # The limit on pixels × genes in one batch, which bounds the time on large grids.
 MAX_BATCH_ENTRIES = 500_000
-MAX_VALIDATION_GENES = 256
+MAX_VALIDATION_GENES = 128
 # Where all genes would take too many steps, an epoch draws some of them.
-MIN_EPOCHS = 4
+MIN_EPOCHS = 2
 # The share of each count that the autoencoder does not see, and the denoiser learns to predict.
-HELD_OUT_SHARE = 0.15
-
-
-def split_counts(
-    counts: sparse.csr_array, share: float, rng: np.random.Generator
-) -> tuple[sparse.csr_array, sparse.csr_array]:
-    """Hold out each molecule with probability `share`. Poisson counts give independent parts."""
-    held_out = counts.copy()
-    held_out.data = rng.binomial(counts.data.astype(np.int64), share).astype(np.float32)
-    held_out.eliminate_zeros()
-    return counts - held_out, held_out
+HELD_OUT_SHARE = 0.2
 
 
 def gene_batch(counts: sparse.csr_array) -> dict[str, Tensor]:
@@ -91,6 +81,7 @@ class SplitCountsDataModule(TissueDataModule):
     """Pairs of seen and held-out counts, with weights that undo a bias to abundant genes."""
 
     STEPS_PER_EPOCH = 25
+    ENTRIES_PER_STEP, MAX_BATCH_SIZE = 80_000, 512
     COUNTS_PER_STEP = 100
 
     def __init__(self, seen: sparse.csr_array, held_out: sparse.csr_array) -> None:
@@ -106,7 +97,9 @@ class SplitCountsDataModule(TissueDataModule):
         """Genes drawn by the square root of their total, since rare ones teach little."""
         odds = np.sqrt(self.seen.sum(axis=1))
         own = self.own_share(np.flatnonzero(odds))
-        batch_size = int(np.clip(BATCH_ENTRIES // self.seen.shape[1], 2, 128))
+        batch_size = int(
+            np.clip(self.ENTRIES_PER_STEP // self.seen.shape[1], 2, self.MAX_BATCH_SIZE)
+        )
         sampler = WeightedRandomSampler(odds[own].tolist(), self.STEPS_PER_EPOCH * batch_size)
 
         def collate(genes: list[int]) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 import pandas as pd
 import torch
 from anndata import AnnData
 from mudata import MuData
-from scipy import sparse, stats
+from scipy import sparse
 from torch import Tensor
 
 from tissuevi.base import (
@@ -34,17 +34,19 @@ from tissuevi.data import (
     modality_names,
     positions_of,
     shared_genes,
+    split_counts,
     spot_table,
 )
 
 from . import _readout as readout
-from ._data import HELD_OUT_SHARE, GeneDataModule, SplitCountsDataModule, split_counts
+from ._data import HELD_OUT_SHARE, GeneDataModule, SplitCountsDataModule
+from ._denoiser import Denoiser
 from ._module import SpatialConvVAEModule
 from ._networks import OffsetNetwork
 from ._presets import Likelihood, NetworkSettings, TrainingSettings, make_preset
 from ._start import start_from_components
 from ._training_plan import DenoiserTrainingPlan, SpatialConvVAETrainingPlan
-from .analysis import FDR, cluster_genes, spatial_pvalues
+from .analysis import FDR, GeneModules, Residuals, TestedGenes, group_genes, pattern_forms
 from .grid import Grid, GridKind, Lattice, Spots, check_grid_options, image_patches, make_grid
 
 # The trainer's arguments that hold for both stages.
@@ -81,11 +83,11 @@ class SpatialConvVAE(TissueModel):
     """
 
     module: SpatialConvVAEModule
-    modules_: dict[str, list[str]] | None
+    modules_: GeneModules | None
     _stages: ClassVar = {
         "preprocessor": Stage({"spots": Spots, "grid": Grid, "lattice": Lattice}),
         "module": Stage({"network": NetworkSettings, "training": TrainingSettings}),
-        "analysis": Stage({}),
+        "analysis": Stage({"gene_modules": GeneModules}),
     }
 
     def __init__(
@@ -104,8 +106,7 @@ class SpatialConvVAE(TissueModel):
         setup, tissue = self.registry_["setup_args"], self._tissue()
         grid = make_grid(tissue, setup["grid"], setup["bin_size"])
 
-        counts = self._cached(tissue, lambda tissue: grid.pool(tissue.modalities[0]))
-        sizes = tissue.modalities[0].totals
+        counts, sizes = grid.pool(tissue.modalities[0]), tissue.modalities[0].totals
         if self.network_.gene_likelihood == "bernoulli":
             if counts.max() > 1:
                 raise ValueError(
@@ -113,6 +114,7 @@ class SpatialConvVAE(TissueModel):
                 )
             sizes = np.ones_like(sizes)
         self.spots_ = Spots(adata.obs_names.tolist(), tissue.coordinates, sizes, grid)
+        self._prepared = tissue.fingerprint, TestedGenes(counts, self.spots_)
 
         self.patches_: np.ndarray | None = None
         if (image_key := setup["image_key"]) is not None:
@@ -205,9 +207,16 @@ class SpatialConvVAE(TissueModel):
 
     def _counts(self, adata: Data | None) -> tuple[sparse.csr_array, Spots]:
         """Genes × pixels, and the model's spots in the order of `adata`."""
+        genes, spots = self._genes(adata)
+        return genes.counts, spots
+
+    def _genes(self, adata: Data | None) -> tuple[TestedGenes, Spots]:
+        def pool(tissue: Tissue) -> TestedGenes:
+            return TestedGenes(spots.grid.pool(tissue.modalities[0]), self.spots_)
+
         tissue = self._tissue(adata)
         spots = self.spots_.matched(self._data(adata).obs_names, tissue.coordinates)
-        return self._cached(tissue, lambda tissue: spots.grid.pool(tissue.modalities[0])), spots
+        return self._cached(tissue, pool), spots
 
     def _var(self, adata: Data | None) -> pd.DataFrame:
         return self._modalities(adata)[0].var
@@ -218,10 +227,6 @@ class SpatialConvVAE(TissueModel):
 
     def _gene_positions(self, adata: Data | None, genes: str | Sequence[str]) -> np.ndarray:
         return positions_of(genes, gene_identifiers(self._var(adata)), "the data's genes")
-
-    def _significance(self, counts: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
-        pvalues = spatial_pvalues(counts, self.spots_.pixel_sizes, self.spots_.grid.lattice)
-        return pvalues, stats.false_discovery_control(pvalues)
 
     def train(
         self,
@@ -241,13 +246,13 @@ class SpatialConvVAE(TissueModel):
         Parameters
         ----------
         max_epochs
-            Passes over the genes, of at most 100 steps in the default preset. By default as
-            many as make about 400 steps, or 40 in the paper preset.
+            Passes over the genes, of at most 16 steps in the default preset. By default as
+            many as make about 32 steps, or 40 in the paper preset.
         batch_size
-            Genes per step (128, or 64); fewer on large grids.
+            Genes per step: 64, or fewer on large grids.
         train_size, validation_size
             The shares of genes to train on and to hold out; `model.validation_indices` has those.
-            By default 5% are held out. Without a `train_size` they are at most 256.
+            By default 5% are held out. Without a `train_size` they are at most 128.
         early_stopping
             Stop when the held-out genes gain no more, and keep the best weights. On in the
             default preset.
@@ -278,9 +283,10 @@ class SpatialConvVAE(TissueModel):
         hardware |= {key: trainer_kwargs.pop(key) for key in _HARDWARE if key in trainer_kwargs}
         with self._retraining(modules_=None):
             if isinstance(self.module.network, OffsetNetwork) and not self.is_trained_:
-                start_from_components(self.module.network, counts[np.sort(data.train_idx)])
+                start_from_components(self.module.network, counts, np.sort(data.train_idx))
             run_training(self, plan, data, max_epochs, stops_early, **hardware, **trainer_kwargs)
             if settings.denoiser_steps:
+                cast(Denoiser, self.module.denoiser).describe_pixels(counts)
                 pairs = SplitCountsDataModule(counts, held_out)
                 n_epochs = pairs.epochs_for(settings.denoiser_steps)
                 run_training(self, DenoiserTrainingPlan(self.module), pairs, n_epochs, **hardware)
@@ -400,26 +406,48 @@ class SpatialConvVAE(TissueModel):
         the gene's denoised log fold change. `pval` comes from a test on the raw counts, and
         `qval` is its Benjamini–Hochberg false discovery rate. Columns that were left out have NaN.
         """
-        counts, spots = self._trained_counts(adata)
-        scores = readout.spatial_scores(self.module, counts, spots.grid.lattice)
-        pvalues, qvalues = self._significance(counts)
-        columns = {"score": scores, "pval": pvalues, "qval": qvalues}
+        self._require_trained()
+        genes, spots = self._genes(adata)
+        is_denoised = genes.surest(self.network_.max_scored_entries)
+        scores = readout.spatial_scores(self.module, genes.counts, spots.grid.lattice, is_denoised)
+        columns = {"score": scores, "pval": genes.pvalues, "qval": genes.qvalues}
         left_out = self._tissue(adata).modalities[0].left_out
         table = pd.DataFrame(columns, index=self._var(adata).index)
         table[left_out] = np.nan
         return table
 
+    @reading_once()
+    def get_pattern_forms(
+        self, gene_list: Sequence[str] | None = None, adata: Data | None = None
+    ) -> pd.Series:
+        """Whether each gene's pattern is `"focal"`, `"layered"` or `"diffuse"`, wherever it lies.
+
+        By default for the genes with `qval` ≤ 0.05.
+        """
+        self._require_trained()
+        genes, spots = self._genes(adata)
+        chosen = (
+            np.flatnonzero(genes.qvalues <= FDR)
+            if gene_list is None
+            else self._gene_positions(adata, gene_list)
+        )
+        lattice = spots.grid.lattice
+        maps = readout.smooth_log_folds(self.module, genes.counts[chosen], lattice)
+        return pd.Series(pattern_forms(maps, lattice), self._var(adata).index[chosen], name="form")
+
+    @reading_once()
     def find_modules(
         self, n_modules: int | None = None, *, gene_list: Sequence[str] | None = None
     ) -> pd.Series:
-        """Group the registered genes by their latents, and keep the groups for the module scores.
+        """Group the registered genes by where they rise, and keep the groups for the module scores.
 
         Parameters
         ----------
         n_modules
-            By default one for each distinct pattern: no two correlate at 0.7 or more.
+            By default one for each distinct pattern, and at most 20.
         gene_list
-            The genes to group; the others get no module. By default those with `qval` ≤ 0.05.
+            The genes to group; the others get no module. By default those with `qval` ≤ 0.05, and
+            fainter ones that follow a module at the same false discovery rate.
 
         Returns
         -------
@@ -427,41 +455,70 @@ class SpatialConvVAE(TissueModel):
         """
         if n_modules is not None:
             check_count("n_modules", n_modules)
-        counts, spots = self._trained_counts(None)
-        genes = gene_identifiers(self._var(None))
-        if gene_list is None:
-            patterned = np.flatnonzero(self._significance(counts)[1] <= FDR)
-        else:
-            patterned = np.unique(self._gene_positions(None, gene_list))
-        patterned = patterned[genes[patterned].argsort()]
-        if (n_modules or 0) > len(patterned):
+        self._require_trained()
+        (genes, _), names = self._genes(None), gene_identifiers(self._var(None))
+        is_patterned = genes.qvalues <= FDR
+        if gene_list is not None:
+            is_patterned = np.isin(np.arange(len(names)), self._gene_positions(None, gene_list))
+        if (n_modules or 0) > is_patterned.sum():
             raise ValueError(
-                f"n_modules={n_modules}, but only {len(patterned)} genes have a pattern. Ask for "
-                "fewer modules, or name the genes to group with gene_list=."
+                f"n_modules={n_modules}, but only {is_patterned.sum()} genes have a pattern. Ask "
+                "for fewer modules, or name the genes to group with gene_list=."
             )
-        codes = np.full(len(genes), -1)
-        if len(patterned):
-            directions = readout.directions(self.module, counts[patterned], spots.grid.lattice)
-            codes[patterned] = cluster_genes(directions, n_modules, self.seed_)
-        self.modules_ = {
-            str(number): genes[codes == number].tolist() for number in range(codes.max() + 1)
-        }
-        labels = pd.Categorical.from_codes(codes, pd.Index(self.modules_.keys(), dtype=str))
+        # Names settle ties, so that nothing depends on the order of the columns.
+        order = np.lexsort([names.to_numpy(str), np.log(genes.pvalues + 1e-300).round()])
+        may_join = ~is_patterned & (np.diff(genes.counts.indptr) > 1) & (gene_list is None)
+        residuals = Residuals(genes.counts, self.spots_.pixel_sizes, self.spots_.grid.lattice)
+        found = group_genes(
+            residuals, order[is_patterned[order]], order[may_join[order]], n_modules
+        )
+        self.modules_ = GeneModules.of(found, names)
+        labels = pd.Categorical.from_codes(found.codes, pd.Index(self.modules_.genes, dtype=str))
         return pd.Series(labels, index=self._var(None).index, name=keys.MODULE)
 
-    def get_module_scores(self, adata: Data | None = None) -> pd.DataFrame:
-        """Spots × modules: log2 of the denoised fold change, averaged over a module's genes.
-
-        Of a module with more than 200 genes, 200 of all abundances stand for the rest.
-        """
+    def _modules(self) -> GeneModules:
         if self.modules_ is None:
             raise RuntimeError("The model has no modules yet. Call find_modules() first.")
-        counts, spots = self._trained_counts(adata)
-        folds = np.empty((counts.shape[1], len(self.modules_)), np.float32)
-        for number, genes in enumerate(self.modules_.values()):
-            members = counts[self._gene_positions(adata, genes)]
-            folds[:, number] = readout.mean_fold(self.module, members)
-        return spots.table(np.log2(folds), list(self.modules_))
+        return self.modules_
+
+    def get_module_genes(self) -> pd.DataFrame:
+        """A row for each `gene` of each `module`, the leading ones first.
+
+        `strength`, from 0 to 1, is how closely and how surely the gene follows its module.
+        """
+        return self._modules().table()
+
+    def get_module_scores(self, adata: Data | None = None) -> pd.DataFrame:
+        """Spots × modules: log2 of the denoised and smoothed fold change of the leading genes."""
+        modules, (counts, spots) = self._modules(), self._trained_counts(adata)
+        names = gene_identifiers(self._var(adata))
+        folds = np.empty((counts.shape[1], len(modules.genes)), np.float32)
+        for number, (name, genes) in enumerate(modules.genes.items()):
+            members = counts[positions_of(genes, names, "the data's genes")]
+            rows, weights = modules.scored(name, members.sum(axis=1))
+            folds[:, number] = readout.mean_fold(self.module, members[rows], weights)
+        for _ in range(modules.n_blurs):
+            folds = spots.grid.lattice.blur() @ folds
+        return spots.table(np.log2(folds), list(modules.genes))
+
+    def describe_modules(self, scores: pd.DataFrame | None = None) -> pd.DataFrame:
+        """A row for each module: `n_genes`, `reproducibility`, `form` and ten `leading_genes`.
+
+        The reproducibility, from 0 to 1, is the module's overlap with its match when modules are
+        found anew in each half of the counts. Pass `get_module_scores()` if you have them.
+        """
+        modules, spots = self._modules(), self._counts(None)[1]
+        scores = self.get_module_scores() if scores is None else scores
+        maps = scores.to_numpy()[np.unique(spots.grid.pixel_of_spot, return_index=True)[1]]
+        columns = {
+            "n_genes": np.array([len(genes) for genes in modules.genes.values()], int),
+            "reproducibility": modules.reproducibility or np.nan,
+            "form": pattern_forms(maps.T, spots.grid.lattice),
+            "leading_genes": np.array(
+                [", ".join(genes[:10]) for genes in modules.genes.values()], str
+            ),
+        }
+        return pd.DataFrame(columns, pd.Index(modules.genes, dtype=str, name=keys.MODULE))
 
     def get_similar_genes(
         self, gene: str, n_genes: int = 10, adata: Data | None = None
@@ -478,7 +535,7 @@ class SpatialConvVAE(TissueModel):
         (query,) = self._gene_positions(adata, gene)
         correlations = readout.map_correlations(self.module, counts, spots.grid.lattice, query)
         similarity = pd.Series(correlations, self._var(adata).index)
-        is_candidate = self._significance(counts)[1] <= FDR
+        is_candidate = self._genes(adata)[0].qvalues <= FDR
         is_candidate[query] = False
         return similarity[is_candidate].nlargest(n_genes).rename("correlation")
 

@@ -10,7 +10,7 @@ from torch.distributions import Normal
 
 from ._denoiser import Denoiser
 from ._distributions import Bernoulli, GaussianPrior, NegativeBinomial, Poisson, StudentPrior
-from ._layers import Pyramid
+from ._local import LocalPath
 from ._networks import OffsetNetwork, PlainNetwork
 from ._presets import NetworkSettings
 from ._sections import Sections
@@ -31,13 +31,14 @@ class SpatialConvVAEModule(BaseModuleClass):
         has_offset = settings.network == "offset"
         self.register_buffer("sizes", sizes[:, None], persistent=False)
         self.register_buffer("shares", sizes / sizes.sum(), persistent=False)
-        pyramid = Pyramid(lattice, settings.max_dense_pixels)
         self.sections = sections = Sections(lattice, sizes)
         self.network = (
-            OffsetNetwork(pyramid, sections, settings)
+            OffsetNetwork(lattice, sections, settings)
             if has_offset
-            else PlainNetwork(pyramid, settings)
+            else PlainNetwork(lattice, settings)
         )
+        local = LocalPath(lattice, settings.n_local_scales, settings.local_width)
+        self.local = local if local.scales else None
         self.prior = StudentPrior(settings.prior_degrees) if has_offset else GaussianPrior()
         self.likelihood: nn.Module
         if settings.gene_likelihood == "nb":
@@ -47,29 +48,48 @@ class SpatialConvVAEModule(BaseModuleClass):
         self.denoiser = Denoiser(lattice, settings, patches) if has_offset else None
 
     def train_only(self, *, denoiser: bool) -> None:
-        """Freeze all but the denoiser, or the denoiser alone."""
+        """Freeze the denoiser, or else all but it and the local encoder, which serves both."""
         for name, weight in self.named_parameters():
-            weight.requires_grad_(name.startswith("denoiser.") == denoiser)
+            serves_both = name.startswith("local.") and not name.endswith("log_spread")
+            weight.requires_grad_(serves_both or name.startswith("denoiser.") == denoiser)
 
     def _get_inference_input(self, tensors: dict[str, Tensor], **kwargs: Any) -> dict[str, Tensor]:
         return {"x": tensors[REGISTRY_KEYS.X_KEY]}
 
     def inference(self, x: Tensor, n_samples: int | None = None) -> dict[str, Any]:
-        """The posterior `qz` over each gene's latent, and `z`, samples × genes × n_latent."""
+        """The posterior `qz` over each gene's latent, and `z`, samples × genes × n_latent.
+
+        `qu` are the posteriors over its local latents, and `u` has their values for each sample.
+        """
         mean, scale, hidden = self.network.encode(x.T)
-        noise = [torch.randn_like(scale) for _ in range(n_samples or self.settings.n_mc_samples)]
+        samples, local = range(n_samples or self.settings.n_mc_samples), []
+        z = mean + scale * torch.stack([torch.randn_like(scale) for _ in samples])
+        if self.local is not None:
+            with torch.no_grad():
+                expected = self.sizes * self.network.rates(self.network.decode(mean), x.T)
+            local = self.local.encode(x.T, expected)
+        u = [[each.rsample() for each in local] for _ in samples]
         posterior = Normal(mean, scale, validate_args=False)
-        return {"qz": posterior, "z": mean + scale * torch.stack(noise), "hidden": hidden}
+        return {"qz": posterior, "z": z, "qu": local, "u": u, "hidden": hidden}
 
     def _get_generative_input(
         self, tensors: dict[str, Tensor], inference_outputs: dict[str, Any], **kwargs: Any
-    ) -> dict[str, Tensor]:
-        return {"z": inference_outputs["z"], "x": tensors[REGISTRY_KEYS.X_KEY]}
+    ) -> dict[str, Any]:
+        latents = {name: inference_outputs[name] for name in ("z", "u")}
+        return {**latents, "x": tensors[REGISTRY_KEYS.X_KEY]}
 
-    def generative(self, z: Tensor, x: Tensor) -> dict[str, list[Tensor]]:
+    def generative(
+        self, z: Tensor, x: Tensor, u: list[list[Tensor]] | None = None
+    ) -> dict[str, list[Tensor]]:
         """`px_rate`: for each sample, the expected counts of genes with the totals of `x`."""
-        rates = (self.network.rates(self.network.decode(each), x.T) for each in z)
+        pairs = zip(map(self.network.decode, z), u or [[]] * len(z), strict=True)
+        rates = (self.network.rates(self._with_local(*pair), x.T) for pair in pairs)
         return {"px_rate": [(self.sizes * each).T for each in rates]}
+
+    def _with_local(self, maps: Tensor, latents: list[Tensor]) -> Tensor:
+        if self.local is None or not latents:
+            return maps
+        return self.sections.relative(maps * self.local.decode(latents))
 
     def loss(
         self,
@@ -88,6 +108,8 @@ class SpatialConvVAEModule(BaseModuleClass):
         ]
         error = torch.stack(errors).mean(dim=0)
         divergence = self.prior.divergence(posterior.loc, posterior.scale)
+        if self.local is not None:
+            divergence = divergence + self.local.divergence(inference_outputs["qu"], self.prior)
         return LossOutput((error + kl_weight * divergence).mean(), error, divergence)
 
     def denoise(self, counts: Tensor, patterns: Tensor | None = None) -> Tensor:
@@ -95,10 +117,19 @@ class SpatialConvVAEModule(BaseModuleClass):
 
         `patterns` are the denoiser's, if they are at hand from an earlier batch.
         """
+        latent = self.network.encode(counts).mean
         if self.denoiser is None:
-            return self.network.rates(self.network.decode(self.network.encode(counts).mean), counts)
-        patterns = self.denoiser_patterns() if patterns is None else patterns
-        return self.network.rates(self.denoiser(counts, self.network, patterns), counts)
+            shared = self.network.decode(latent)
+        else:
+            patterns = self.denoiser_patterns() if patterns is None else patterns
+            shared = cast(OffsetNetwork, self.network).decode(latent, patterns)
+        maps = shared
+        if self.local is not None:
+            local = self.local.encode(counts, self.sizes * self.network.rates(shared, counts))
+            maps = self._with_local(shared, [each.loc for each in local])
+        if self.denoiser is not None:
+            maps = self.denoiser(counts, shared, maps, self.sections)
+        return self.network.rates(maps, counts)
 
     def denoiser_patterns(self) -> Tensor | None:
         """What `denoise` needs for every gene alike."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ._layers import ConvDecoder, ConvEncoder, Pyramid, dense_layers
 from ._presets import NetworkSettings
 from ._sections import Sections
+from .grid import Lattice
 
 
 class Posterior(NamedTuple):
@@ -30,11 +31,12 @@ def positive_fold(deviation: Tensor) -> Tensor:
 class PlainNetwork(nn.Module):
     """The notebook's network: raw counts in, and a rate or probability per pixel out."""
 
-    def __init__(self, pyramid: Pyramid, settings: NetworkSettings) -> None:
+    def __init__(self, lattice: Lattice, settings: NetworkSettings) -> None:
         super().__init__()
-        self.encoder = ConvEncoder(pyramid, settings.channels, settings.widths)
+        sizes = Pyramid(lattice, settings.max_dense_pixels), settings.channels, settings.widths
+        self.encoder = ConvEncoder(*sizes)
         self.output = nn.Linear(settings.widths[-1], 2 * settings.n_latent)
-        self.decoder = ConvDecoder(pyramid, settings.channels, settings.widths, settings.n_latent)
+        self.decoder = ConvDecoder(*sizes, settings.n_latent)
         self.link = torch.sigmoid if settings.gene_likelihood == "bernoulli" else F.softplus
 
     def encode(self, counts: Tensor) -> Posterior:
@@ -55,40 +57,46 @@ class PlainNetwork(nn.Module):
 class OffsetNetwork(nn.Module):
     """Models a gene's fold change over its mean in each section, so the latent is its pattern.
 
-    Beside the convolutions, which blur, runs a linear path through `loadings` (pixels ×
-    n_latent), which keeps what genes share at single pixels. The encoder starts as the exact
-    posterior of the linear path, and the convolutions learn corrections to it.
+    The latent weighs the `loadings` (pixels × n_latent), which hold what genes share. The encoder
+    starts as the exact posterior of this linear path, and learns corrections to it. With `channels`
+    in the settings, the notebook's encoder and decoder run beside it.
     """
 
-    def __init__(self, pyramid: Pyramid, sections: Sections, settings: NetworkSettings) -> None:
+    def __init__(self, lattice: Lattice, sections: Sections, settings: NetworkSettings) -> None:
         super().__init__()
         self.degrees = settings.prior_degrees
         n_latent, n_hidden = settings.n_latent, settings.widths[-1]
         self.sections = sections
         self.loadings = nn.Parameter(torch.zeros(len(sections.shares), n_latent))
         self.log_spread = nn.Parameter(torch.zeros(n_latent))
-        self.encoder = ConvEncoder(pyramid, settings.channels, settings.widths)
-        self.joint = dense_layers([n_hidden + n_latent + 1, n_hidden])
+        self.encoder = self.decoder = None
+        if settings.channels:
+            plain = PlainNetwork(lattice, settings)
+            self.encoder, self.decoder = plain.encoder, plain.decoder
+        self.joint = dense_layers([n_hidden * bool(settings.channels) + n_latent + 1, n_hidden])
         self.output = nn.Linear(n_hidden, 3 * n_latent)
-        self.decoder = ConvDecoder(pyramid, settings.channels, settings.widths, n_latent)
         with torch.no_grad():
-            for weight in (self.output.weight, self.output.bias, self.decoder.fine.mix.weight):
+            for weight in (self.output.weight, self.output.bias):
                 weight *= 0.01
 
     def encode(self, counts: Tensor) -> Posterior:
         """The posterior over each gene's latent."""
-        sections, patterns = self.sections, self.patterns()
-        shares, by_section = sections.shares[:, None], sections.sums(counts).clamp(min=1e-3)
-        own_totals, totals = sections.spread(by_section), by_section.sum(dim=0)
-        residuals = counts - shares * own_totals
-        precision = by_section.T @ sections.means(patterns.square())
-        evidence = residuals.T @ patterns
+        sections, seen = self.sections, []
+        if self.encoder is not None:
+            shares, totals = sections.shares[:, None], sections.totals(counts)
+            # Pearson residuals for rare genes, fold changes for abundant ones.
+            expected = (shares + 1 / sections.totals(torch.ones_like(shares))) * totals
+            seen = [self.encoder((counts - shares * totals) / (expected + expected.sqrt()))]
+        # The patterns are centred, so the flat part of the counts adds nothing.
+        return self.posterior(sections.sums(counts), counts.T @ self.patterns(), *seen)
 
-        # Pearson residuals for rare genes, fold changes for abundant ones.
-        expected = (shares + 1 / sections.totals(torch.ones_like(shares))) * own_totals
-        seen = self.encoder(residuals / (expected + expected.sqrt()))
+    def posterior(self, by_section: Tensor, evidence: Tensor, *seen: Tensor) -> Posterior:
+        """From the counts summed in each section, and their products with the patterns."""
+        patterns, by_section = self.patterns(), by_section.clamp(min=1e-3)
+        precision = by_section.T @ self.sections.means(patterns.square())
         z_scores = evidence / (precision + 1e-6).sqrt()
-        hidden = self.joint(torch.cat([seen, z_scores.asinh(), totals.log1p()[:, None] / 4], dim=1))
+        features = [*seen, z_scores.asinh(), by_section.sum(dim=0).log1p()[:, None] / 4]
+        hidden = self.joint(torch.cat(features, dim=1))
         shift, gain, widening = self.output(hidden).chunk(3, dim=1)
 
         # The heavy-tailed prior is a Gaussian whose precision each gene sets for itself.
@@ -103,13 +111,12 @@ class OffsetNetwork(nn.Module):
         """Pixels × n_latent: what one unit of each latent adds to the fold change."""
         return self.sections.centred(self.loadings) * self.log_spread.exp()
 
-    def deviation(self, latent: Tensor, patterns: Tensor) -> Tensor:
-        """The linear path through `patterns`, plus the convolutional one."""
-        return torch.addmm(self.decoder(latent.asinh()), patterns, latent.T)
-
-    def decode(self, latent: Tensor) -> Tensor:
-        """Fold changes over each gene's mean."""
-        return self.sections.relative(positive_fold(self.deviation(latent, self.patterns())))
+    def decode(self, latent: Tensor, patterns: Tensor | None = None) -> Tensor:
+        """Fold changes over each gene's mean, by default through the network's own `patterns`."""
+        deviation = (self.patterns() if patterns is None else patterns) @ latent.T
+        if self.decoder is not None:
+            deviation = deviation + self.decoder(latent.asinh())
+        return self.sections.relative(positive_fold(deviation))
 
     def rates(self, maps: Tensor, counts: Tensor) -> Tensor:
         """Expression per unit of pixel size."""

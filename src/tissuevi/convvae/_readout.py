@@ -1,6 +1,7 @@
 """What a trained module says about the genes' patterns. Counts are genes × pixels."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -8,16 +9,16 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
+from tissuevi.data import membership
 from tissuevi.spatial import neighbor_mean
 
 from ._data import MAX_BATCH_ENTRIES, gene_batch
 from ._layers import PixelMap
 from ._module import SpatialConvVAEModule
-from .analysis import pattern_directions
+from ._networks import OffsetNetwork
 from .grid import Lattice, genes_within, image_batches, images
 
 _N_EXAMPLE_GENES = 256
-_N_AVERAGED_GENES = 200
 
 
 def _most_abundant(counts: sparse.csr_array) -> np.ndarray:
@@ -29,6 +30,12 @@ def posteriors(
     module: SpatialConvVAEModule, counts: sparse.csr_array, batch_size: int | None = None
 ) -> np.ndarray:
     """The means and the standard deviations, each genes × n_latent."""
+    if isinstance(network := module.network, OffsetNetwork) and network.encoder is None:
+        # Without convolutions of its own, this latent needs no images.
+        sections = membership(module.sections.of_pixel.cpu().numpy()).toarray()
+        sums = counts @ np.column_stack([sections.T, network.patterns().cpu().numpy()])
+        totals, evidence = torch.tensor(sums, device=module.device).tensor_split([len(sections)], 1)
+        return torch.stack(network.posterior(totals.T, evidence)[:2]).cpu().numpy()
     size = batch_size or genes_within(MAX_BATCH_ENTRIES, counts)
     batches = image_batches(counts, size, module.device)
     parts = [torch.stack(module.network.encode(batch)[:2]) for batch in batches]
@@ -53,7 +60,8 @@ def denoised(
 ) -> Iterator[Tensor]:
     """Pixels × genes, a batch of genes at a time."""
     patterns = module.denoiser_patterns()
-    for batch in image_batches(counts, batch_size, module.device):
+    size = batch_size or genes_within(MAX_BATCH_ENTRIES // 2, counts)
+    for batch in image_batches(counts, size, module.device):
         yield module.denoise(batch, patterns)
 
 
@@ -66,36 +74,50 @@ def decoded_folds(module: SpatialConvVAEModule, latent: Tensor) -> np.ndarray:
 
 @torch.no_grad()
 def spatial_scores(
-    module: SpatialConvVAEModule, counts: sparse.csr_array, lattice: Lattice
+    module: SpatialConvVAEModule,
+    counts: sparse.csr_array,
+    lattice: Lattice,
+    is_denoised: np.ndarray,
 ) -> np.ndarray:
     """The spread of each gene's denoised fold change, counting only what neighbours share.
 
-    Twice the square root stands in for the logarithm, which silent regions would dominate.
+    Twice the square root stands in for the logarithm, which silent regions would dominate. Where
+    a gene is not `is_denoised`, the linear path alone gives that without making any map.
     """
-    around, shares, scores = PixelMap(neighbor_mean(lattice.adjacency())), module.shares, []
-    for rates in denoised(module, counts):
+    around, shares = PixelMap(neighbor_mean(lattice.adjacency())), module.shares
+    squares, parts = torch.zeros(counts.shape[0], device=module.device), []
+    chosen = torch.tensor(is_denoised, device=module.device)
+    for rates in denoised(module, counts[is_denoised]):
         roots = module.sections.centred(2 * module.fold_changes(rates).sqrt())
-        scores.append((shares @ (roots * around(roots))).clamp(min=0).sqrt())
-    return torch.cat(scores).cpu().numpy() * (np.diff(counts.indptr) > 0)
+        parts.append(shares @ (roots * around(roots)))
+    squares[chosen] = torch.cat(parts)
+    if not is_denoised.all():
+        patterns = cast(Tensor, module.denoiser_patterns())
+        latent = torch.tensor(posteriors(module, counts)[0], device=module.device)
+        linear = (latent @ ((shares[:, None] * patterns).T @ around(patterns)) * latent).sum(dim=1)
+        # The denoiser has its own view of how far to trust the linear path.
+        trust = (squares / linear)[chosen & (linear > 0)].nanmedian().nan_to_num(1.0)
+        squares = squares.where(chosen, trust * linear)
+    return squares.clamp(min=0).sqrt().cpu().numpy() * (np.diff(counts.indptr) > 0)
 
 
 @torch.no_grad()
-def mean_fold(module: SpatialConvVAEModule, counts: sparse.csr_array) -> np.ndarray:
-    """Each pixel's denoised fold change, averaged over the genes."""
-    ranks = np.linspace(0, counts.shape[0] - 1, min(counts.shape[0], _N_AVERAGED_GENES))
-    counts = counts[np.argsort(counts.sum(axis=1), kind="stable")[ranks.round().astype(int)]]
-    sums = [module.fold_changes(rates).sum(dim=1) for rates in denoised(module, counts)]
-    return torch.stack(sums).sum(dim=0).cpu().numpy() / counts.shape[0]
-
-
-def directions(
-    module: SpatialConvVAEModule, counts: sparse.csr_array, lattice: Lattice
+def mean_fold(
+    module: SpatialConvVAEModule, counts: sparse.csr_array, weights: np.ndarray
 ) -> np.ndarray:
-    """The genes' latents as unit vectors, in the metric of their smoothed maps."""
-    latent, examples = posteriors(module, counts)[0], _most_abundant(counts)
-    around, shares = neighbor_mean(lattice.adjacency()), module.shares.cpu().numpy()
-    maps = around @ (around @ decoded_folds(module, torch.tensor(latent[examples])))
-    return pattern_directions(latent, examples, (maps - shares @ maps) * np.sqrt(shares)[:, None])
+    """Each pixel's denoised fold change, averaged over the genes."""
+    folds = torch.cat([module.fold_changes(rates) for rates in denoised(module, counts)], dim=1)
+    return folds.cpu().numpy() @ (weights / weights.sum())
+
+
+@torch.no_grad()
+def smooth_log_folds(
+    module: SpatialConvVAEModule, counts: sparse.csr_array, lattice: Lattice
+) -> Iterator[np.ndarray]:
+    """Each gene's denoised log fold change, averaged over neighbouring pixels."""
+    blur = PixelMap(lattice.blur())
+    for rates in denoised(module, counts):
+        yield from blur(module.fold_changes(rates)).log().T.cpu().numpy()
 
 
 def map_correlations(

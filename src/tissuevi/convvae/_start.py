@@ -13,11 +13,18 @@ from ._networks import OffsetNetwork
 # Genes with fewer counts than this, and pixels below this share of the mean size, count less.
 RARE_TOTAL = 20
 SMALL_PIXEL = 0.1
+# Of large data, the most widely detected genes stand for the rest.
+MAX_ENTRIES = 10_000_000
 
 
 @torch.no_grad()
-def start_from_components(network: OffsetNetwork, counts: sparse.csr_array) -> None:
-    """Set the loadings and their spreads from `counts`, genes × pixels."""
+def start_from_components(
+    network: OffsetNetwork, counts: sparse.csr_array, genes: np.ndarray
+) -> None:
+    """Set the loadings and their spreads from some `genes` of `counts`, genes × pixels."""
+    n_entries = np.diff(counts.indptr)[genes]
+    order = np.argsort(-n_entries, kind="stable")
+    counts = counts[np.sort(genes[order[n_entries[order].cumsum() <= MAX_ENTRIES]])]
     sections = network.sections
     by_section = membership(sections.of_pixel.cpu().numpy()).T
     sizes, own_shares = sections.sizes.cpu().numpy()[:, 0], sections.shares.cpu().numpy()
@@ -30,14 +37,15 @@ def start_from_components(network: OffsetNetwork, counts: sparse.csr_array) -> N
     dispersion = (counts.power(2) @ damping**2 - expected) / totals
     dispersion = (dispersion / len(shares)).clip(min=1)
     weights = 1 / np.sqrt((totals + RARE_TOTAL) * np.sqrt(dispersion))
-    scaled = sparse.diags_array(weights) @ counts @ sparse.diags_array(damping)
-    matrix = SparseMatrix.from_scipy(scaled.astype(np.float32))
+    scaled = counts.copy()
+    scaled.data *= np.repeat(weights, np.diff(counts.indptr)) * damping[counts.indices]
+    matrix, flipped = SparseMatrix.from_scipy(scaled), SparseMatrix.from_scipy(scaled.T)
     flat = torch.tensor(by_section.toarray() * (own_shares * damping)[:, None]).float()
     level = torch.tensor(weights[:, None] * section_totals).float()
 
     def gram(basis: Tensor) -> Tensor:
         scores = matrix @ basis - level @ (flat.T @ basis)
-        return matrix.T @ scores - flat @ (level.T @ scores)
+        return flipped @ scores - flat @ (level.T @ scores)
 
     n_latent = network.loadings.shape[1]
     axes = leading_eigenvectors(gram, len(shares), n_latent).numpy()

@@ -3,7 +3,8 @@
 from typing import Any
 
 from scvi.module.base import LossOutput
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from tissuevi.base import TissuePlan
 
@@ -31,17 +32,21 @@ class SpatialConvVAETrainingPlan(TissuePlan):
 
 
 class DenoiserTrainingPlan(TissuePlan):
-    """Predict the held-out counts from the seen ones, with the autoencoder frozen."""
+    """Predict the held-out counts from the seen ones, with the linear path frozen."""
 
     subject = "the denoiser"
     module: SpatialConvVAEModule
 
     def __init__(self, module: SpatialConvVAEModule) -> None:
-        super().__init__(module, TrainingSettings(lr=1e-2, decay_share=0.7))
+        super().__init__(module, TrainingSettings(lr=0.025, decay_share=0.7))
 
     def setup(self, stage: str) -> None:
-        """Freeze the autoencoder."""
+        """Freeze the linear path."""
         self.module.train_only(denoiser=True)
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Make all steps weigh alike, so that a batch with one huge gene cannot upset the rest."""
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1e-2)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Half the Poisson deviance of the held-out counts, per gene."""

@@ -8,6 +8,7 @@ from ._expression import (
     membership,
     read_cell_types,
     read_expression,
+    split_counts,
 )
 from ._files import quiet_mudata, read_data, staged, write_data
 from ._genes import (

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
@@ -54,6 +55,23 @@ def membership(groups: np.ndarray, n_groups: int | None = None) -> sparse.csr_ar
     shape = (groups.max() + 1 if n_groups is None else n_groups, len(groups))
     entries = np.ones(len(groups), np.float32), groups.astype(np.int32)
     return sparse.csc_array((*entries, np.arange(len(groups) + 1, dtype=np.int32)), shape).tocsr()
+
+
+def split_counts(
+    counts: sparse.csr_array, share: float, rng: np.random.Generator
+) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """Hold out each molecule with probability `share`. Poisson counts give independent parts."""
+    drawn = (rng.random(counts.nnz, np.float32) < share).astype(np.float32)
+    # Most counts are one, and need no binomial.
+    several = counts.data > 1
+    drawn[several] = rng.binomial(counts.data[several].astype(np.int32), share)
+
+    def holding(values: np.ndarray) -> sparse.csr_array:
+        part = sparse.csr_array((values, counts.indices.copy(), counts.indptr.copy()), counts.shape)
+        part.eliminate_zeros()
+        return part
+
+    return holding(counts.data - drawn), holding(drawn)
 
 
 @dataclass(eq=False)
@@ -138,8 +156,22 @@ class Expression:
             present, local = np.unique(groups[spots], return_inverse=True)
             return present, membership(local) @ values
 
-        present, sums = zip(*self.by_block(partial_sums), strict=True)
-        return membership(np.concatenate(present)) @ sparse.vstack(sums, format="csr")
+        if not sparse.issparse(self.matrix):
+            present, sums = zip(*self.by_block(partial_sums), strict=True)
+            return membership(np.concatenate(present)) @ sparse.vstack(sums, format="csr")
+        # In memory any rows are quick to read, so each block can hold whole groups.
+        summing = membership(groups)
+        starts = np.unique([0, *(groups[summing.indices[run.start]] for run in self._slices())])
+
+        def whole_sums(span: tuple[int, int]) -> sparse.csr_array:
+            own = summing[slice(*span)]
+            local = (own.data, np.arange(own.nnz, dtype=np.int32), own.indptr)
+            return sparse.csr_array(local, (own.shape[0], own.nnz)) @ self._checked(
+                self.matrix[own.indices]
+            )
+
+        spans = pairwise([*starts, summing.shape[0]])
+        return sparse.vstack(in_threads(whole_sums, spans), format="csr")
 
     def spots_holding(self, n_entries: int) -> int:
         """About how many spots have `n_entries` values other than zero between them."""

@@ -79,6 +79,46 @@ def planted_patterns(
     return adata
 
 
+def _private_shape(form: str, position: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """From 0 to 1, at a random place, size and angle."""
+    angle, offsets = rng.uniform(0, np.pi), position - rng.uniform(0.15, 0.85, 2)
+    along, across = (offsets @ [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]).T
+    if form == "focal":
+        return np.exp(-(along**2 + across**2) / rng.uniform(0.03, 0.12) ** 2)
+    if form == "layered":
+        bent = across - rng.uniform(-0.5, 0.5) * along**2
+        return np.exp(-((bent / rng.uniform(0.02, 0.06)) ** 2) - (along / rng.uniform(0.3, 1)) ** 4)
+    waves = np.sin(position @ rng.normal(0, 5, (2, 12)) + rng.uniform(0, 2 * np.pi, 12)).sum(axis=1)
+    return (waves - waves.min()) / np.ptp(waves)
+
+
+def private_patterns(
+    n_spots: int = 1600,
+    n_genes: int = 600,
+    *,
+    layout: Layout = "hex",
+    patterned_share: float = 0.3,
+    abundance: tuple[float, float] = (0.1, 5.0),
+    seed: int = 0,
+) -> AnnData:
+    """Genes with a pattern that no other gene shares, rising 3- to 10-fold, among flat ones.
+
+    `var["pattern"]` is `"focal"` for a focus, `"layered"` for a streak and `"diffuse"` for a broad
+    field. The arguments are those of `planted_patterns`.
+    """
+    rng, forms = np.random.default_rng(seed), ["focal", "layered", "diffuse"]
+    coordinates, numbers = place_spots(n_spots, layout, rng), np.arange(n_genes)
+    form = rng.permutation(np.where(numbers < patterned_share * n_genes, numbers % 3, -1))
+    sizes, columns = rng.lognormal(sigma=0.3, size=n_spots), []
+    for code, level in zip(form, np.exp(rng.uniform(*np.log(abundance), n_genes)), strict=True):
+        shape = _private_shape(forms[code], unit_square(coordinates), rng) * (code >= 0)
+        fold = rng.uniform(3, 10) ** shape
+        columns.append(sparse.csr_array(rng.poisson(level * sizes * fold / fold.mean())[None]))
+    adata = section(sparse.vstack(columns).T, coordinates)
+    adata.var[keys.TRUE_PATTERN] = pd.Categorical.from_codes(form, pd.Index(forms))
+    return adata
+
+
 def two_moons(n_genes: int = 1000, n_bins: int = 64, *, seed: int = 0) -> AnnData:
     """The experiment of Sarkar's notebook: each gene is a very noisy image of one of two moons.
 

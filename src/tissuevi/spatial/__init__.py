@@ -12,7 +12,7 @@ from ._graph import (
     pairs_within,
     tissue_graph,
 )
-from ._moran import moran_pvalues, morans_i
+from ._moran import MoranTest, morans_i
 from ._pool_size import pool_size_for
 from ._pooling import Pools
 from ._smoothing import Smoothing

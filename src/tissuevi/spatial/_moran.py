@@ -1,7 +1,5 @@
 """Moran's I: as a measure of sparse values, and as a test on counts."""
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 from scipy import sparse, stats
@@ -39,47 +37,57 @@ def morans_i(
     return np.divide(products, squares, out=np.zeros_like(squares), where=squares > 1e-10 * total)
 
 
-def _residual_moments(counts: Tensor, shares: Tensor, adjacency: SparseMatrix) -> Tensor:
-    """Per gene: the neighbours' summed products, and power sums, of the standardised residuals."""
-    # Pearson residuals up to a factor per gene; the floor tames a stray count in a tiny pixel.
-    residuals = (counts - shares * counts.sum(dim=0)) / (shares + 0.1 * shares.mean()).sqrt()
-    residuals -= residuals.mean(dim=0)
-    residuals /= residuals.square().sum(dim=0).sqrt().clamp(min=1e-6)
-    squares = residuals.square()
-    cubes = squares * residuals
-    products = residuals * (adjacency @ residuals)
-    return torch.stack([term.sum(dim=0) for term in (products, cubes, squares**2, cubes**2)])
-
-
-def moran_pvalues(
-    batches: Iterable[Tensor], sizes: np.ndarray, adjacency: sparse.csr_array
-) -> np.ndarray:
+class MoranTest:
     """One-sided p-values of Moran's I on Pearson residuals, against shuffled pixels.
-
-    The `batches` of counts are pixels × genes.
 
     The null's mean and variance are exact (Cliff and Ord). Its skewness, which is large for rare
     genes, is taken to first order in the density of the graph and matched by a Gamma.
     """
-    shares = torch.tensor(sizes / sizes.sum()).float()[:, None]
-    graph = SparseMatrix.from_scipy(adjacency)
-    moments = torch.cat([_residual_moments(batch, shares, graph) for batch in batches], dim=1)
-    statistic, sum3, sum4, sum6 = moments.double().numpy()
 
-    n, degrees = len(sizes), adjacency.sum(axis=1).astype(float)
-    n_links, n_paths = degrees.sum(), (degrees * (degrees - 1)).sum()
-    n_apart = n_links**2 - 2 * n_links - 4 * n_paths
-    n_pairs = n * (n - 1.0)
-    mean = -n_links / n_pairs
-    variance = (
-        2 * n_links * (1 - sum4) / n_pairs
-        + 4 * n_paths * (2 * sum4 - 1) / (n_pairs * (n - 2))
-        + n_apart * (3 - 6 * sum4) / (n_pairs * (n - 2) * (n - 3))
-        - mean**2
-    ).clip(min=1e-12)
-    density = n_links / n_pairs
-    n_triangles = (adjacency @ adjacency).multiply(adjacency).sum() - degrees.mean() ** 3
-    third = 4 * n_links * (1 - density) * (1 - 2 * density) * (sum3**2 - sum6) / n_pairs
-    third += 8 * n_triangles * (1 - 3 * sum4 + 2 * sum6) / (n_pairs * (n - 2))
-    skewness = (third / variance**1.5).clip(min=0)
-    return stats.pearson3.sf((statistic - mean) / np.sqrt(variance), skewness)
+    def __init__(self, sizes: np.ndarray, adjacency: sparse.csr_array) -> None:
+        self.adjacency, self._graph = adjacency, SparseMatrix.from_scipy(adjacency)
+        shares = sizes / sizes.mean()
+        # The floor tames a stray count in a tiny pixel.
+        damping = 1 / np.sqrt(shares + 0.1)
+        flat = shares * damping / len(sizes)
+        self._damping = torch.tensor(damping).float()[:, None]
+        self._sums = torch.tensor(np.stack([np.ones(len(sizes)), damping])).float()
+        self._offsets = torch.tensor(
+            np.column_stack([flat - flat.mean(), flat * 0 + 1 / len(flat)])
+        ).float()
+
+    def moments(self, counts: Tensor) -> Tensor:
+        """What `pvalues` needs of `counts`, pixels × genes; the last row counts occupied pixels."""
+        sums = self._sums @ counts
+        residuals = (counts * self._damping).addmm_(self._offsets, sums, alpha=-1)
+        ones, work = self._sums[0], residuals * residuals
+        residuals /= (ones @ work).sqrt().clamp(min=1e-6)
+        products = ones @ (self._graph @ residuals).mul_(residuals)
+        torch.mul(residuals, residuals, out=work)
+        cubes = residuals.mul_(work)
+        powers = [ones @ cubes, ones @ work.mul_(work), ones @ cubes.mul_(cubes)]
+        return torch.stack([products, *powers, ones @ torch.sign(counts, out=work)])
+
+    def pvalues(self, moments: Tensor) -> np.ndarray:
+        """One for each column of `moments`."""
+        statistic, sum3, sum4, sum6, n_occupied = moments.double().numpy()
+        adjacency = self.adjacency
+        n, degrees = adjacency.shape[0], adjacency.sum(axis=1).astype(float)
+        n_links, n_paths = degrees.sum(), (degrees * (degrees - 1)).sum()
+        n_apart = n_links**2 - 2 * n_links - 4 * n_paths
+        n_pairs = n * (n - 1.0)
+        mean = -n_links / n_pairs
+        variance = (
+            2 * n_links * (1 - sum4) / n_pairs
+            + 4 * n_paths * (2 * sum4 - 1) / (n_pairs * (n - 2))
+            + n_apart * (3 - 6 * sum4) / (n_pairs * (n - 2) * (n - 3))
+            - mean**2
+        ).clip(min=1e-12)
+        density = n_links / n_pairs
+        n_triangles = (adjacency @ adjacency).multiply(adjacency).sum() - degrees.mean() ** 3
+        third = 4 * n_links * (1 - density) * (1 - 2 * density) * (sum3**2 - sum6) / n_pairs
+        third += 8 * n_triangles * (1 - 3 * sum4 + 2 * sum6) / (n_pairs * (n - 2))
+        skewness = (third / variance**1.5).clip(min=0)
+        pvalues = stats.pearson3.sf((statistic - mean) / np.sqrt(variance), skewness)
+        # A gene seen in one pixel has no pair of neighbours to compare.
+        return np.where(n_occupied > 1, pvalues, 1.0)

@@ -9,6 +9,7 @@ from ._genes import gene_patterns
 from ._geometry import border_distance, domain_pieces
 from ._markers import domain_markers
 from ._metrics import domain_metrics
+from ._module_domains import module_domains
 from ._refine import refine_labels
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "domain_pseudobulk",
     "gamma_poisson_denoise",
     "gene_patterns",
+    "module_domains",
     "patient_counts",
     "refine_labels",
     "spatial_domains",

@@ -6,7 +6,6 @@ from mudata import MuData
 
 from tissuevi.base import reading_once
 from tissuevi.convvae import SpatialConvVAE
-from tissuevi.convvae.analysis import FDR
 from tissuevi.convvae.grid import GridKind
 from tissuevi.data import (
     Data,
@@ -42,8 +41,9 @@ def gene_patterns(
     Parameters
     ----------
     adata
-        Gains `varm["X_convvae"]`; the `var` columns `key_added` + `"_score"`, `"_pval"`, `"_qval"`
-        and `"_module"`; `obsm[key_added + "_module_scores"]`; and `uns[key_added + "_params"]`.
+        Gains `varm["X_convvae"]`; the `var` columns `key_added` + `"_score"`, `"_pval"`, `"_qval"`,
+        `"_module"` and `"_strength"`; `obsm[key_added + "_module_scores"]`; and in `uns`,
+        `key_added` + `"_params"` and `"_modules"`, which is `SpatialConvVAE.describe_modules`.
         If another key's run holds the latent's place, it goes to `"X_convvae_" + key_added`.
     n_modules
         See `SpatialConvVAE.find_modules`.
@@ -70,15 +70,19 @@ def gene_patterns(
     model = SpatialConvVAE(data, **model_kwargs)
     model.train(**(train_kwargs or {}))
     genes = model.get_spatial_genes()
-    patterned = gene_identifiers(target.var)[genes["qval"].to_numpy() <= FDR]
-    modules = model.find_modules(n_modules, gene_list=patterned)
+    modules, scores = model.find_modules(n_modules), model.get_module_scores()
+    strengths = model.get_module_genes().set_index("gene")["strength"]
 
     latent_key = free_key(target, key_added, keys.GENE_LATENT, keys.SCORE_SUFFIX, target.var)
     for name, column in genes.items():
         target.var[f"{key_added}_{name}"] = column.to_numpy()
     target.var[key_added + keys.MODULE_SUFFIX] = modules.array
+    target.var[key_added + keys.STRENGTH_SUFFIX] = strengths.reindex(
+        gene_identifiers(target.var)
+    ).array
     target.varm[latent_key] = model.get_latent_representation()
-    target.obsm[key_added + keys.MODULE_SCORES_SUFFIX] = model.get_module_scores()
+    target.obsm[key_added + keys.MODULE_SCORES_SUFFIX] = scores
+    target.uns[key_added + keys.MODULES_SUFFIX] = model.describe_modules(scores).reset_index()
     record_run(
         target, key_added, spatial_key=spatial_key, sample_key=sample_key, use_rep=latent_key
     )

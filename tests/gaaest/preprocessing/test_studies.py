@@ -37,6 +37,16 @@ def test_joint_domains_survive_batch_effects_and_keep_what_one_section_has(model
     assert found[obs["condition"] == "control"].mean() < 0.005
 
 
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_a_small_structure_gets_a_domain_before_a_band_along_a_border_does(seed):
+    study = part(
+        tvi.datasets.synthetic_study(5, 625, 150, 4, depth=400, seed=seed), "s1", "s2", "s4"
+    )
+    tvi.tl.spatial_domains(study, 4, **BY_BATCH, **QUIET)
+    is_nucleus, labels = study.obs["domain"] == "nucleus", study.obs["spatial_domain"]
+    assert is_nucleus[labels == labels[is_nucleus].mode()[0]].mean() > 0.6
+
+
 def test_a_domain_that_fills_most_of_its_section_is_not_matched_to_healthy_tissue():
     study = tvi.datasets.synthetic_study(2, 1600, 150, 4, depth=400, seed=2)
     distance = np.linalg.norm(study.obsm["spatial"] - [2765, 1690], axis=1)

@@ -1,4 +1,6 @@
 """SpatialConvVAE's last stage: tests and modules, on arrays."""
 
-from ._gene_modules import cluster_genes, pattern_directions
-from ._significance import FDR, spatial_pvalues
+from ._forms import pattern_forms
+from ._gene_modules import GeneModules, group_genes
+from ._shared_patterns import Residuals
+from ._significance import FDR, TestedGenes, spatial_pvalues

@@ -4,18 +4,25 @@ The network plays no part here: it shares information between neighbours, so a t
 would find patterns in noise.
 """
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
+import torch
 from scipy import sparse, stats
 
-from tissuevi.convvae.grid import Lattice, image_batches
+from tissuevi.convvae.grid import Lattice, Spots, genes_within, image_batches
 from tissuevi.data import members
-from tissuevi.spatial import moran_pvalues, neighbor_mean
+from tissuevi.linalg import SparseMatrix
+from tissuevi.spatial import MoranTest, neighbor_mean
 
 # The false discovery rate at which a gene counts as having a pattern.
 FDR = 0.05
 MIN_TESTED_PIXELS = 8
 MIN_PIXELS = 50
 MAX_SCALES = 6
+MIN_SUREST = 1500
+_BATCH_ENTRIES = 400_000
 MIN_REFERENCE_GENES, MAX_CANDIDATES = 30, 3000
 MAX_REFERENCE_PIXELS = 1000
 # If a tenth of the genes rise tenfold in half of the tissue, the others' share spreads by 0.3.
@@ -26,16 +33,25 @@ def _multiscale_pvalues(
     counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattice
 ) -> np.ndarray:
     """Moran's test on the pixels and on ever larger bins of them, joined by Simes' rule."""
-    by_scale: list[np.ndarray] = []
-    while not by_scale or (len(lattice) >= MIN_PIXELS and len(by_scale) < MAX_SCALES):
+    # Each scale has a matrix that takes the used pixels of the last one to its own.
+    scales: list[tuple[SparseMatrix, MoranTest]] = []
+    pooling = sparse.eye_array(len(lattice), dtype=np.float32, format="csr")
+    while not scales or (len(lattice) >= MIN_PIXELS and len(scales) < MAX_SCALES):
         used = np.flatnonzero(sizes > 0)
-        adjacency = lattice.adjacency()[used][:, used]
-        seen = counts[:, used]
-        pvalues = moran_pvalues(image_batches(seen), sizes[used], adjacency)
-        # A gene seen in one pixel has no pair of neighbours to compare.
-        by_scale.append(np.where(np.diff(seen.indptr) > 1, pvalues, 1.0))
+        test = MoranTest(sizes[used], lattice.adjacency()[used][:, used])
+        scales.append((SparseMatrix.from_scipy(pooling[used]), test))
         lattice, sums = lattice.halved()
-        counts, sizes = (counts @ sums.T).tocsr(), sums @ sizes
+        pooling, sizes = sums[:, used], sums @ sizes
+    moments: list[list[torch.Tensor]] = []
+    for batch in image_batches(counts, genes_within(_BATCH_ENTRIES, counts)):
+        moments.append([])
+        for pool, test in scales:
+            batch = pool @ batch if pool.shape[0] < len(batch) else batch
+            moments[-1].append(test.moments(batch))
+    by_scale = [
+        test.pvalues(torch.cat(each, dim=1))
+        for (_, test), *each in zip(scales, *moments, strict=True)
+    ]
     ranks = np.arange(1, len(by_scale) + 1)[:, None]
     return (np.sort(by_scale, axis=0) * len(by_scale) / ranks).min(axis=0)
 
@@ -95,3 +111,28 @@ def spatial_pvalues(counts: sparse.csr_array, sizes: np.ndarray, lattice: Lattic
     if len(by_section) < 2:
         return by_section[0] if by_section else np.ones(counts.shape[0])
     return stats.combine_pvalues(np.clip(by_section, 1e-300, 1), axis=0).pvalue
+
+
+@dataclass
+class TestedGenes:
+    """`counts`, genes × pixels, with their tests, which are run once and only if needed."""
+
+    counts: sparse.csr_array
+    spots: Spots
+
+    @cached_property
+    def pvalues(self) -> np.ndarray:
+        """Of the test for any spatial pattern."""
+        return spatial_pvalues(self.counts, self.spots.pixel_sizes, self.spots.grid.lattice)
+
+    @cached_property
+    def qvalues(self) -> np.ndarray:
+        """The false discovery rates."""
+        return stats.false_discovery_control(self.pvalues)
+
+    def surest(self, n_entries: int | None) -> np.ndarray:
+        """The genes with the lowest p-values that fit into so many pixels × genes, if limited."""
+        n_genes = (
+            np.inf if n_entries is None else max(n_entries // self.counts.shape[1], MIN_SUREST)
+        )
+        return stats.rankdata(self.pvalues, method="min") <= n_genes

@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from tissuevi.spatial import neighbor_mean
+
 # Kernel offsets. Hexagonal lattices use axial coordinates, in which every pixel has the same six.
 TAPS: dict[str, list[tuple[int, ...]]] = {
     "square": list(product((-1, 0, 1), repeat=2)),
@@ -46,6 +48,13 @@ class Lattice:
         """The size of a kernel: 9 or 7."""
         return len(TAPS[self.kind])
 
+    def centres(self) -> np.ndarray:
+        """Each pixel's x and y, in units that give it an area of one."""
+        _, row, column = self.positions.T
+        if self.kind == "square":
+            return np.column_stack([column, row]).astype(float)
+        return np.column_stack([column + row / 2, row * 3**0.5 / 2]) / (3**0.5 / 2) ** 0.5
+
     def windows(self, centres: np.ndarray) -> sparse.csr_array:
         """(taps · centres) × pixels: picks the pixel under each tap, or nothing off the tissue."""
         offsets = np.array([(0, *tap) for tap in TAPS[self.kind]])
@@ -62,6 +71,11 @@ class Lattice:
         other = pixels != neighbors
         ones = np.ones(other.sum(), np.float32)
         return sparse.csr_array((ones, (pixels[other], neighbors[other])), (len(self), len(self)))
+
+    def blur(self) -> sparse.csr_array:
+        """Averages each pixel with those around it; its own weight is a quarter."""
+        around = neighbor_mean(self.adjacency())
+        return ((3 * around + sparse.eye_array(len(self))) / 4).astype(np.float32)
 
     def halved(self) -> tuple[Self, sparse.csr_array]:
         """The lattice at stride two, and the matrix that sums the pixels into it."""

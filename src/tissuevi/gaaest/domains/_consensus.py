@@ -5,6 +5,8 @@ starts, smoothing scales and numbers of components does neither.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from torch import Generator, Tensor
 
 from tissuevi.linalg import SparseMatrix, kmeans
 
+from ._distinct import directions
 from ._potts import spatial_mixtures
 from ._stability import agreements
 
@@ -22,6 +25,8 @@ N_STARTS = 16
 N_JURIES, JURY_SIZE = 24, 24
 # Domains of few spots repeat less often than the mixtures let on, and small juries show that.
 SPOTS_PER_JUROR, MIN_JURY_SIZE = 25, 6
+# Verdicts with this ARI differ in details only.
+NEARLY_SAME = 0.9
 MIN_GROUPS = 60
 SKETCH_WIDTH = 256
 # A cluster is a crumb below both this size and this share of the mean size.
@@ -82,7 +87,12 @@ class Consensus:
     """
 
     def __init__(
-        self, votes: Tensor, n_clusters: int, diffuse: Callable[[Tensor], Tensor], rng: Generator
+        self,
+        votes: Tensor,
+        own_values: Tensor,
+        n_clusters: int,
+        diffuse: Callable[[Tensor], Tensor],
+        rng: Generator,
     ) -> None:
         self._votes, self._diffuse = votes, diffuse
         votes = votes.flatten(1)
@@ -91,7 +101,8 @@ class Consensus:
         # Linkage on groups of like-voted spots stands in for linkage on all pairs of spots.
         self._groups = kmeans(sketch, min(max(MIN_GROUPS, 3 * n_clusters), len(votes)), 4, rng)
         self._sizes = self._groups.bincount().cpu().numpy()
-        weights = diffuse(F.one_hot(self._groups).to(votes))
+        members = F.one_hot(self._groups).to(votes)
+        self._own_sums, weights = members.T @ directions(own_values), diffuse(members)
         self._sums = (weights.T @ votes).view(-1, *self._votes.shape[1:])
         self._weights = weights.sum(dim=0)
         orders = torch.rand(N_JURIES, self._votes.shape[1], generator=rng).argsort(dim=1)
@@ -110,11 +121,24 @@ class Consensus:
         centres = self._sums[:, jury].flatten(1).T @ (members / (self._weights @ members))
         return self._diffuse(self._votes[:, jury].flatten(1) @ centres)
 
+    def _fit(self, verdict: Tensor, n_clusters: int) -> float:
+        """How much of the spots' own values the domains account for."""
+        members = F.one_hot(verdict)[:, :n_clusters].to(self._own_sums).T
+        sizes = members @ torch.tensor(self._sizes).to(members)
+        return float(((members @ self._own_sums).square().sum(dim=1) / sizes.clamp(min=1)).sum())
+
     def cut(self, n_clusters: int) -> tuple[Tensor, Iterator[Tensor]]:
         """Each spot's domain, and its domain by each jury."""
         verdicts = self._verdicts(n_clusters, self._juries)
         sizes = torch.tensor(self._sizes).to(self._groups)
-        typical = verdicts[agreements(torch.stack(verdicts, dim=1), sizes).sum(dim=0).argmax()]
+        alike = agreements(torch.stack(verdicts, dim=1), sizes)
+        is_typical = (alike[alike.sum(dim=0).argmax()] >= NEARLY_SAME).tolist()
+        # Agreement hardly feels whether a small domain goes to a structure or to a border's band.
+        typical = max(
+            compress(verdicts, is_typical),
+            key=partial(self._fit, n_clusters=n_clusters),
+            default=verdicts[0],
+        )
         # Spots leave their group for the domain that they most often share a cluster with. That
         # undoes most of the luck in the grouping.
         scores = self._scores(typical, n_clusters, slice(None))

@@ -57,10 +57,12 @@ def split_by_groups(labels: Tensor, groups: Tensor) -> Tensor:
     return labels.where(has_domain, shape[1] + groups).unique(return_inverse=True)[1]
 
 
-def explained(values: Tensor, labels: Tensor) -> float:
-    """How much of the spots' directions the domains account for.
+def directions(values: Tensor) -> Tensor:
+    """By their lengths, a handful of extreme spots would outweigh a border through the tissue."""
+    return F.normalize(values - values.mean(dim=0), dim=1)
 
-    By their lengths, a handful of extreme spots would outweigh a border through the whole tissue.
-    """
-    means, sizes = group_means(F.normalize(values - values.mean(dim=0), dim=1), labels)
+
+def explained(values: Tensor, labels: Tensor) -> float:
+    """How much of the spots' directions the domains account for."""
+    means, sizes = group_means(directions(values), labels)
     return float(means.square().sum(dim=1) @ sizes.to(values))

@@ -108,7 +108,9 @@ class DomainSearch:
         smoothing, n_steps = self.smoothing.among(self.sample), self.scale(n_domains)
         plain = [smoothing(self.mixed_values.to(views[0]), share * n_steps) for share in SCALES]
         votes = ensemble_votes([*views, *plain], n_domains, neighbors, self._rng())
-        consensus = Consensus(votes, n_domains, partial(smoothing, n_steps=n_steps), self._rng())
+        consensus = Consensus(
+            votes, own_values, n_domains, partial(smoothing, n_steps=n_steps), self._rng()
+        )
         labels, juries = consensus.cut(n_domains)
 
         def with_groups(

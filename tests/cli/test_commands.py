@@ -140,3 +140,40 @@ def test_a_full_disk_gives_a_message_and_the_limit_on_threads_holds(tissue, tmp_
     assert "Traceback" not in done.stderr
     assert "threads: 1" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["in.h5ad"]
+
+
+def test_the_commands_share_a_report_only_of_the_same_spots(source, planted, tmp_path):
+    out, report = ["--out", str(tmp_path / "out"), "--overwrite"], tmp_path / "out/report.html"
+    main(["domains", source, *out, "--n-domains=3"])
+    before = report.read_text("utf-8")
+    planted.write_h5ad(tmp_path / "other.h5ad")
+    main(["genes", str(tmp_path / "other.h5ad"), *out])
+    assert report.read_text("utf-8") == before
+    assert 'id="modules"' in (tmp_path / "out/genes_report.html").read_text("utf-8")
+    main(["genes", source, *out])
+    assert 'id="modules"' not in before
+    assert all(f'id="{part}"' in report.read_text("utf-8") for part in ("domains", "modules"))
+    assert not (tmp_path / "out/genes_report.html").exists()
+
+
+def test_a_backed_run_gives_the_same_files(tissue, tmp_path):
+    tissue.layers["other"] = tissue.X * 2
+    tissue.write_h5ad(path := tmp_path / "in.h5ad")
+    for name, flags in (("loaded", []), ("backed", ["--backed"])):
+        main(
+            [
+                "domains",
+                str(path),
+                "--out",
+                str(tmp_path / name),
+                "--n-domains=3",
+                "--outlines",
+                *flags,
+            ]
+        )
+    for name in ("domains.csv", "domains_markers.csv", "domains.geojson"):
+        assert (tmp_path / "backed" / name).read_text() == (tmp_path / "loaded" / name).read_text()
+    written = ad.read_h5ad(tmp_path / "backed/domains.h5ad")
+    assert (written.X != tissue.X).nnz == (written.layers["other"] != 2 * tissue.X).nnz == 0
+    outlined = tvi.io.read_labels(written, tmp_path / "backed/domains.geojson")
+    assert outlined.tolist() == written.obs["spatial_domain"].tolist()

@@ -3,6 +3,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from matplotlib.colors import to_rgba_array
+from scipy.spatial.distance import pdist
+from skimage.color import rgb2lab
 
 import tissuevi as tvi
 
@@ -108,3 +110,61 @@ def test_training_and_attention_plots_show_the_models_values(tissue, train_gaaes
     np.testing.assert_allclose(
         2 ** lines.get_array()[from_centre], 6 * shares[shares > 0] / shares.sum(), 1e-5
     )
+
+
+def test_a_study_set_up_through_the_class_is_drawn_by_section(train_gaaest):
+    study = tvi.datasets.synthetic_study(3, 225, 40, 3)
+    study.obs["spatial_domain"] = train_gaaest(study, 2, {"batch_key": "section"}).find_domains(3)
+    assert len(tvi.pl.domains(study)) == len(tvi.tl.domain_composition(study)) == 3
+
+
+def test_measurements_get_a_colour_bar_and_whole_numbers_stay_labels(tissue):
+    tissue.obs["depth"], tissue.obs["cluster"] = np.linspace(0, 1, 400), [0, 1, 2, np.nan] * 100
+    ax = tvi.pl.domains(tissue, "depth")
+    np.testing.assert_allclose(ax.collections[0].get_array(), tissue.obs["depth"])
+    assert ax.get_legend() is None
+    assert len(tvi.pl.domains(tissue, "cluster").get_legend().get_texts()) == 3
+
+
+def test_a_domain_keeps_its_colour_and_shares_it_with_its_reference_label(tissue):
+    tissue.obs["found"] = (2 - tissue.obs["domain"].cat.codes).astype("category")
+    alone = tvi.pl.domains(tissue, "found", palette={"1": "black"}).collections[0].get_facecolors()
+    assert (alone[tissue.obs["found"] == 1] == [0, 0, 0, 1]).all()
+    for ax in tvi.pl.domains(tissue, "found", reference_key="domain"):
+        np.testing.assert_array_equal(ax.collections[0].get_facecolors(), alone)
+
+
+def test_thirty_domains_and_unlabelled_spots_have_distinct_colours(tissue):
+    tissue.obs["many"] = np.arange(400) % 30
+    tvi.pl.domains(tissue, "many")
+    lab = rgb2lab(to_rgba_array([*tissue.uns["many_colors"], "lightgray"])[:, :3])
+    assert pdist(lab).min() > 15
+
+
+def test_a_figure_for_a_paper(tissue, tmp_path):
+    options = {"crop": (200, 1500, 100, 1400), "scale_bar": 0.5, "title": "Nucleus"}
+    ax = tvi.pl.domains(tissue, "domain", highlight="nucleus", outlines=True, **options)
+    assert (ax.get_xlim(), ax.get_ylim(), ax.get_title()) == ((200, 1500), (1400, 100), "Nucleus")
+    discs, lines = ax.collections
+    is_grey = (discs.get_facecolors() == to_rgba_array("lightgray")).all(axis=1)
+    (outline,) = lines.get_paths()
+    np.testing.assert_array_equal(outline.contains_points(discs.get_offsets()), ~is_grey)
+    (bar,) = ax.artists
+    assert bar.txt_label.get_text() == "100 µm"
+    assert bar.size_bar.get_children()[0].get_width() == 200
+    ax.figure.savefig(tmp_path / "map.pdf")
+    content = (tmp_path / "map.pdf").read_bytes()
+    assert b"/CIDFontType2" in content
+    assert b"/Type3" not in content
+    assert b"/Subtype /Image" in content
+
+
+def test_modules_are_drawn_under_their_domains(planted):
+    tvi.tl.gene_patterns(planted)
+    planted.obs["spatial_domain"] = (planted.obsm["spatial"][:, 0] // 500).astype(int)
+    drawn, table = (
+        tvi.pl.module_domains(planted).images[0].get_array(),
+        tvi.tl.module_domains(planted),
+    )
+    assert (np.diff(drawn.argmax(axis=1)) >= 0).all()
+    np.testing.assert_allclose(np.sort(drawn, axis=0), np.sort(table, axis=0))

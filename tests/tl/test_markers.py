@@ -95,6 +95,20 @@ def test_the_dot_plot_shows_the_best_markers_in_every_domain(tissue):
     table = tvi.tl.domain_markers(tissue, "domain")
     genes = [label.get_text() for label in ax.get_xticklabels()]
     assert set(genes) == set(table.groupby("group", observed=True).head(2)["names"])
-    np.testing.assert_allclose(
-        ax.collections[0].get_array(), table["logfoldchanges"][table["names"].isin(genes)]
-    )
+    folds = table.pivot(index="group", columns="names", values="logfoldchanges")[genes].to_numpy()
+    dots = ax.collections[0]
+    columns, rows = np.asarray(dots.get_offsets()).astype(int).T
+    assert len(rows) == folds.size
+    red, _, blue, _ = dots.get_facecolors().T
+    np.testing.assert_array_equal(red > blue, folds[rows, columns] > 0)
+
+
+@pytest.mark.parametrize("sample_key", [None, "section"])
+def test_a_backed_file_read_in_blocks_gives_the_same_markers(tmp_path, monkeypatch, sample_key):
+    study = tvi.datasets.synthetic_study(3, 225, 40, 3)
+    expected = tvi.tl.domain_markers(study, "domain", sample_key=sample_key)
+    study.write_h5ad(tmp_path / "study.h5ad")
+    monkeypatch.setattr("tissuevi.tl._markers.BLOCK_ENTRIES", 2000)
+    backed = ad.read_h5ad(tmp_path / "study.h5ad", backed="r")
+    found = tvi.tl.domain_markers(backed, "domain", sample_key=sample_key)
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-6)

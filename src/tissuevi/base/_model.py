@@ -18,7 +18,17 @@ from anndata import AnnData
 from scvi.model.base import BaseModelClass
 from scvi.module.base import BaseModuleClass
 
-from tissuevi.data import Data, Tissue, check_count, modalities_of, read_data, staged, write_data
+from tissuevi.data import (
+    Data,
+    Tissue,
+    check_count,
+    keys,
+    modalities_of,
+    preview,
+    read_data,
+    staged,
+    write_data,
+)
 
 from ._machine import usable_accelerator
 from ._manager import SETUP_KEYS, TissueFields, TissueManager, reading_once
@@ -78,6 +88,27 @@ class TissueModel(BaseModelClass):
     @abstractmethod
     def _summary(self) -> str: ...
 
+    @abstractmethod
+    def _methods(self) -> str: ...
+
+    def _credit(self) -> str:
+        return (
+            f"the {self.init_params_['non_kwargs']['preset']} preset of tissuevi, a plugin for "
+            "scvi-tools (Gayoso et al. 2022, Nature Biotechnology 40:163)"
+        )
+
+    def describe_run(self) -> dict[str, Any]:
+        """`methods`, a paragraph for a paper, and the `settings` that were given or measured."""
+        given = self.registry_["setup_args"] | self.init_params_["non_kwargs"]
+        given |= {"model": type(self).__name__, "seed": self.seed_}
+        named = {"model": None} | given
+        settings = [
+            f"{name} = {preview(value) if isinstance(value, list) else value}"
+            for name, value in named.items()
+            if value not in (None, [])
+        ]
+        return {"methods": self._methods(), "settings": [*settings, self._summary()]}
+
     def _initialize_module(self) -> None:
         preset = self.init_params_["non_kwargs"]["preset"]
         self._model_summary_string = f"{type(self).__name__}, {preset} preset: {self._summary()}"
@@ -91,6 +122,12 @@ class TissueModel(BaseModelClass):
         manager = TissueManager(setup)
         manager.register_fields(data, source)
         cls.register_manager(manager)
+        # Plots and tools then know the sections of labels that the user has stored.
+        args = setup["setup_args"]
+        own = ["spatial_key", *(["layer", "data_type"] if isinstance(data, AnnData) else [])]
+        layout = {name: args.get(name) for name in own}
+        layout["sample_key"] = args["sample_key"] or args.get("batch_key")
+        data.uns[keys.SETUP] = {name: key for name, key in layout.items() if isinstance(key, str)}
 
     def _data(self, adata: Data | None) -> Data:
         if adata is None and self.adata is None:

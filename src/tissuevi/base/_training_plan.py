@@ -89,7 +89,7 @@ class TissuePlan(LightningModule):
                 on_epoch=True,
                 batch_size=batch_size,
                 prog_bar=name == "train_loss",
-                sync_dist=True,
+                sync_dist=self.trainer.world_size > 1,
             )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from anndata import AnnData
+from anndata import AnnData, read_h5ad
 from mudata import MuData
 from sklearn.metrics import adjusted_rand_score
 
@@ -17,12 +17,12 @@ from tissuevi.data import (
     gene_identifiers,
     keys,
     off_tissue,
-    run_setting,
     spot_table,
     staged,
+    write_csv,
 )
 
-from ._output import earlier_output, write_csv, write_figure, write_labels, write_results
+from ._output import earlier_output, write_figure, write_labels, write_report, write_results
 
 N_MARKERS, MARKER_FDR = 100, 0.05
 
@@ -44,23 +44,31 @@ def _read(inputs: list[Path], options: dict[str, Any]) -> Data:
     reading = {"table_key": options.pop("table_key")}
     if any(map(io.has_bins, inputs)):
         reading["bin_size"] = options.pop("bin_size")
-    if len(inputs) > 1:
+    if options.pop("backed"):
+        if len(inputs) > 1 or inputs[0].suffix != ".h5ad":
+            raise ValueError("--backed takes one .h5ad file.")
+        data = read_h5ad(inputs[0], backed="r")
+        options["sample_key"] = options["sample_key"] or io.sections_key(data)
+    elif len(inputs) > 1:
         data = _read_study(inputs, options, **reading)
     else:
         data = io.read(inputs[0], **reading)
         options["sample_key"] = options["sample_key"] or io.sections_key(data)
     if (outside := off_tissue(spot_table(data).obs)).any():
         print(f"Dropped {outside.sum()} spots with {keys.IN_TISSUE} == 0.")
-        data = data[~outside].copy()
+        data = data[~outside].to_memory() if data.isbacked else data[~outside].copy()
     if isinstance(data, AnnData) and (options.get("modalities") or options.get("modality")):
         data = io.split_modalities(data)
     print(f"Read {data.n_obs} spots and {data.n_vars} genes.", flush=True)
     return data
 
 
-def _find_domains(data: Data, out: Path, reference_key: str | None, **options: Any) -> None:
+def _find_domains(
+    data: Data, out: Path, reference_key: str | None, names: Path | None = None, **options: Any
+) -> None:
     if options.pop("bin_size", None) is not None:
         raise ValueError("--bin-size is for Visium HD and Stereo-seq, and this input has no bins.")
+    outlines, scale = options.pop("outlines", False), options.pop("scale", 1.0)
     if reference_key is not None:
         check_key("--reference-key", reference_key, spot_table(data).obs, "adata.obs")
     if (path := options.pop("labels", None)) is not None:
@@ -69,15 +77,18 @@ def _find_domains(data: Data, out: Path, reference_key: str | None, **options: A
             "sample_key": options["sample_key"] or options["batch_key"],
         }
         options["labels_key"] = keys.DOMAIN + keys.MARKS_SUFFIX
-        data.obs[options["labels_key"]] = io.read_labels(data, path, **slots).array
+        data.obs[options["labels_key"]] = io.read_labels(data, path, scale=scale, **slots).array
     model = tl.spatial_domains(data, **options)
-    obs, sample_key = spot_table(data).obs, run_setting(data, keys.DOMAIN, "sample_key")
+    if names is not None:
+        model.rename_domains(names)
+        model.annotate(data)
+    obs = spot_table(data).obs
     print(f"Found {obs[keys.DOMAIN].nunique()} domains in {len(obs)} spots.")
     pl.domains(data, reference_key=reference_key)
     write_figure(out / "domains.png")
     pl.confidence(data)
     write_figure(out / "domains_confidence.png")
-    write_labels(obs, sample_key, out)
+    write_labels(data, out)
     leading = (model.get_setup_arg("modalities") if isinstance(data, MuData) else [None])[0]
     if obs[keys.DOMAIN].nunique() > 1 and not options.get("cell_type_key"):
         markers = tl.domain_markers(data, modality=leading, n_genes=N_MARKERS)
@@ -85,6 +96,8 @@ def _find_domains(data: Data, out: Path, reference_key: str | None, **options: A
     write_csv(
         tl.domain_composition(data).reset_index(names=keys.SECTION), out / "domains_composition.csv"
     )
+    if outlines:
+        io.write_labels(data, out / "domains.geojson", scale=scale)
     write_results(data, model, out / "domains")
     if reference_key is not None:
         score = tl.domain_metrics(data, reference_key=reference_key)["ARI"]
@@ -116,12 +129,14 @@ def _analyse(
     overwrite: bool,
     **options: Any,
 ) -> None:
-    sources = [*inputs, *filter(None, [options.get("labels")])]
+    sources = [*inputs, *filter(None, map(options.get, ["labels", "names"]))]
     earlier = partial(earlier_output, out, [name], overwrite, sources)
     earlier()
     data = _read(inputs, options)
     with staged(out, earlier) as scratch:
         work(data, scratch, **options)
+        name_of = inputs[0].resolve().stem if len(inputs) == 1 else out.resolve().name
+        write_report(data, name, scratch, out, title=f"Tissue report: {name_of}")
     print(f"Wrote {out}")
 
 
@@ -144,6 +159,8 @@ def demo(out: Path, overwrite: bool, seed: int) -> None:
         n_domains = tissue.obs[keys.TRUE_DOMAIN].nunique()
         _find_domains(tissue, scratch, keys.TRUE_DOMAIN, n_domains=n_domains, seed=seed)
         _find_patterns(planted, scratch, seed=seed)
+        io.write_report(tissue, scratch / "report.html", title="Demo: synthetic tissue")
+        io.write_report(planted, scratch / "genes_report.html", title="Demo: planted patterns")
     columns = (keys.TRUE_PATTERN, keys.SPATIAL + keys.MODULE_SUFFIX)
     score = adjusted_rand_score(*(planted.var[column].cat.codes for column in columns))
     print(f"Modules against {keys.TRUE_PATTERN!r}: ARI {score:.3f}")

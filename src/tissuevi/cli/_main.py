@@ -40,6 +40,7 @@ def _add_analysis_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sample-key", help="the obs column that names the sections")
     parser.add_argument("--table-key", help="the table of a SpatialData store")
     parser.add_argument("--exclude-genes", nargs="+", metavar="GENE", help="genes to leave out")
+    parser.add_argument("--backed", action="store_true", help="leave the counts in the .h5ad file")
     parser.add_argument("--preset", choices=["default", "paper"], default="default")
 
 
@@ -81,6 +82,11 @@ def _parser() -> argparse.ArgumentParser:
     domains.add_argument(
         "--labels", type=_path, help="a .csv or .geojson file of marks to learn the domains from"
     )
+    domains.add_argument("--names", type=_path, help="the file of names that a report downloads")
+    domains.add_argument("--outlines", action="store_true", help="also write them, for QuPath")
+    domains.add_argument(
+        "--scale", type=float, default=1.0, help="the outlines' pixels in a unit of the coordinates"
+    )
     domains.add_argument("--cell-type-key", help="an obs column of cell types to find niches in")
     domains.add_argument("--reference-key", help="an obs column of labels to compare with")
 
@@ -113,6 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = options.pop("command")
     # Being terminated, as by a job scheduler, cleans up like Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print("Loading PyTorch and scvi-tools...", flush=True)
     try:
         from . import _commands
 

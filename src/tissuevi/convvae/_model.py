@@ -26,6 +26,7 @@ from tissuevi.data import (
     Data,
     ExcludedGenes,
     Tissue,
+    announced,
     check_count,
     empty_table,
     gene_identifiers,
@@ -106,7 +107,8 @@ class SpatialConvVAE(TissueModel):
         setup, tissue = self.registry_["setup_args"], self._tissue()
         grid = make_grid(tissue, setup["grid"], setup["bin_size"])
 
-        counts, sizes = grid.pool(tissue.modalities[0]), tissue.modalities[0].totals
+        with announced("Summing the counts into pixels"):
+            counts, sizes = grid.pool(tissue.modalities[0]), tissue.modalities[0].totals
         if self.network_.gene_likelihood == "bernoulli":
             if counts.max() > 1:
                 raise ValueError(
@@ -203,6 +205,19 @@ class SpatialConvVAE(TissueModel):
         return (
             f"{len(lattice)} {lattice.kind} pixels, n_latent {network.n_latent}, "
             f"{network.gene_likelihood} likelihood"
+        )
+
+    def _methods(self) -> str:
+        text = (
+            f"Each gene was modelled as an image of {len(self.spots_.grid.lattice):,} pixels by a "
+            "convolutional variational autoencoder (SpatialConvVAE, after Sarkar's notebook "
+            f'"Convolutional VAE for spatial transcriptomic data"), with {self._credit()}. Spatial '
+            "patterns were tested on the raw counts by Moran's I (Moran 1950) at several scales."
+        )
+        if self.modules_ is None or not self.modules_.genes:
+            return text
+        return (
+            f"{text} Genes were grouped into {len(self.modules_.genes)} modules by their patterns."
         )
 
     def _counts(self, adata: Data | None) -> tuple[sparse.csr_array, Spots]:
@@ -397,6 +412,7 @@ class SpatialConvVAE(TissueModel):
         return pd.DataFrame(table, index=spots.names, columns=genes, copy=False)
 
     @reading_once()
+    @announced("Testing and scoring the genes")
     def get_spatial_genes(self, adata: Data | None = None) -> pd.DataFrame:
         """Score and test each gene for a spatial pattern.
 
@@ -436,6 +452,7 @@ class SpatialConvVAE(TissueModel):
         return pd.Series(pattern_forms(maps, lattice), self._var(adata).index[chosen], name="form")
 
     @reading_once()
+    @announced("Finding the modules")
     def find_modules(
         self, n_modules: int | None = None, *, gene_list: Sequence[str] | None = None
     ) -> pd.Series:
@@ -501,14 +518,16 @@ class SpatialConvVAE(TissueModel):
             folds = spots.grid.lattice.blur() @ folds
         return spots.table(np.log2(folds), list(modules.genes))
 
-    def describe_modules(self, scores: pd.DataFrame | None = None) -> pd.DataFrame:
+    def describe_modules(
+        self, scores: pd.DataFrame | None = None, adata: Data | None = None
+    ) -> pd.DataFrame:
         """A row for each module: `n_genes`, `reproducibility`, `form` and ten `leading_genes`.
 
         The reproducibility, from 0 to 1, is the module's overlap with its match when modules are
-        found anew in each half of the counts. Pass `get_module_scores()` if you have them.
+        found anew in each half of the counts. Pass the `scores` of `adata` if you have them.
         """
-        modules, spots = self._modules(), self._counts(None)[1]
-        scores = self.get_module_scores() if scores is None else scores
+        modules, spots = self._modules(), self._counts(adata)[1]
+        scores = self.get_module_scores(adata) if scores is None else scores
         maps = scores.to_numpy()[np.unique(spots.grid.pixel_of_spot, return_index=True)[1]]
         columns = {
             "n_genes": np.array([len(genes) for genes in modules.genes.values()], int),

@@ -1,7 +1,10 @@
 """Read and check a user's AnnData or MuData, and record results in it."""
 
 from ._checks import check_choice, check_count, check_key, positions_of, preview
+from ._colors import category_colors, distinct_colors
+from ._csv import as_known, read_cells, read_names, write_csv
 from ._expression import (
+    BLOCK_ENTRIES,
     DataType,
     Expression,
     checksum,
@@ -24,7 +27,8 @@ from ._genes import (
 from ._images import read_image
 from ._modalities import Data, modalities_of, modality_names, one_modality, per_modality, spot_table
 from ._positions import bin_positions, off_tissue, read_array_indices, read_coordinates
-from ._runs import free_key, read_confidence, record_run, run_setting
+from ._progress import announced
+from ._runs import free_key, read_confidence, read_run_layout, record_run, run_setting
 from ._sections import (
     Groups,
     check_not_stacked,

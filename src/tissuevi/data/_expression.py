@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_args
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from anndata.abc import CSCDataset
+from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
 
 from ._checks import check_choice, check_key
@@ -25,13 +25,14 @@ BLOCK_ENTRIES = 2_000_000
 _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def as_csr(matrix: Any) -> sparse.csr_array:
-    """A float32 copy with sorted entries, none of them repeated or zero."""
+def as_csr(matrix: Any, *, copy: bool = True) -> sparse.csr_array:
+    """In float32 with sorted entries, none of them repeated or zero."""
     if hasattr(matrix, "dask"):
         matrix = matrix.compute(scheduler="synchronous")
     if not sparse.issparse(matrix):
         matrix = np.asarray(matrix, dtype=np.float32)
-    csr = sparse.csr_array(matrix, dtype=np.float32, copy=True)
+    csr = sparse.csr_array(matrix, copy=copy)
+    csr.data = csr.data.astype(np.float32, copy=False)
     if not csr.has_sorted_indices:
         csr = csr.tocsc().tocsr()  # The quickest sort.
     csr.sum_duplicates()
@@ -98,7 +99,8 @@ class Expression:
         return self.matrix.shape
 
     def _checked(self, block: Any) -> sparse.csr_array:
-        values = as_csr(block)
+        # Rows taken from a sparse matrix are a copy already.
+        values = as_csr(block, copy=not sparse.issparse(self.matrix))
         if self.left_out.any():
             values.data[self.left_out[values.indices]] = 0
             values.eliminate_zeros()
@@ -127,6 +129,8 @@ class Expression:
     def _slices(self) -> list[slice]:
         n_spots, n_genes = self.shape
         n_entries = self.matrix.nnz if sparse.issparse(self.matrix) else n_spots * n_genes // 4
+        if isinstance(self.matrix, CSRDataset):
+            n_entries = self.matrix.group["data"].shape[0]
         size = max(BLOCK_ENTRIES * n_spots // max(n_entries, 1), 1)
         return [slice(start, min(start + size, n_spots)) for start in range(0, n_spots, size)]
 
@@ -142,7 +146,9 @@ class Expression:
         parts = []
         for run in self._slices():
             if len(wanted := spots[slice(*np.searchsorted(spots, [run.start, run.stop]))]):
-                parts.append(self._checked(self.matrix[run][wanted - run.start]))
+                parts.append(
+                    self._checked(self.matrix[wanted[0] : wanted[-1] + 1][wanted - wanted[0]])
+                )
         return sparse.vstack(parts, format="csr")
 
     def columns(self, genes: np.ndarray) -> sparse.csr_array:
@@ -156,20 +162,22 @@ class Expression:
             present, local = np.unique(groups[spots], return_inverse=True)
             return present, membership(local) @ values
 
+        def whole_sums(span: tuple[int, int]) -> sparse.csr_array:
+            own = summing[slice(*span)]
+            values = self._checked(self.matrix[own.indices])
+            # Stored by column, the entries of a group lie side by side.
+            pointers, shape = values.indptr[own.indptr], (own.shape[0], self.shape[1])
+            sums = sparse.csr_array((values.data, values.indices, pointers), shape).tocsc()
+            sums.sum_duplicates()
+            return sums.tocsr()
+
         if not sparse.issparse(self.matrix):
             present, sums = zip(*self.by_block(partial_sums), strict=True)
-            return membership(np.concatenate(present)) @ sparse.vstack(sums, format="csr")
+            stacked = sparse.vstack(sums, format="csr")
+            return as_csr(membership(np.concatenate(present)) @ stacked, copy=False)
         # In memory any rows are quick to read, so each block can hold whole groups.
         summing = membership(groups)
         starts = np.unique([0, *(groups[summing.indices[run.start]] for run in self._slices())])
-
-        def whole_sums(span: tuple[int, int]) -> sparse.csr_array:
-            own = summing[slice(*span)]
-            local = (own.data, np.arange(own.nnz, dtype=np.int32), own.indptr)
-            return sparse.csr_array(local, (own.shape[0], own.nnz)) @ self._checked(
-                self.matrix[own.indices]
-            )
-
         spans = pairwise([*starts, summing.shape[0]])
         return sparse.vstack(in_threads(whole_sums, spans), format="csr")
 
@@ -181,7 +189,7 @@ class Expression:
     @cached_property
     def totals(self) -> np.ndarray:
         """Each spot's sum over all genes."""
-        return np.concatenate(self.by_block(lambda _, values: values.sum(axis=1, dtype=float)))
+        return np.concatenate(self.by_block(lambda _, values: values @ np.ones(values.shape[1])))
 
     def digests(self, columns: np.ndarray) -> np.ndarray:
         """A number for each spot that tells its values in these `columns`; -1 is left out."""

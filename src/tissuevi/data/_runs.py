@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 
 from tissuevi.data import keys
 
 from ._checks import check_key
 from ._modalities import Data
-from ._sections import read_domains
+from ._sections import Groups, read_domains, read_layout
 
 _DEFAULTS = {
     "spatial_key": keys.SPATIAL,
@@ -26,10 +27,19 @@ def record_run(data: Data, key: str, **settings: Any) -> None:
 
 
 def run_setting(data: Data, key: str, name: str, default: Any = None) -> Any:
-    """The recorded setting or its default. Sections whose column was dropped are forgotten."""
-    recorded = data.uns.get(key.removesuffix(keys.REFINED_SUFFIX) + keys.PARAMS_SUFFIX, {})
+    """That of the run `key`, or else of the last setup. Sections without a column are forgotten."""
+    params = key.removesuffix(keys.REFINED_SUFFIX) + keys.PARAMS_SUFFIX
+    recorded = data.uns.get(params, data.uns.get(keys.SETUP, {}))
     value = recorded.get(name, _DEFAULTS.get(name, default))
     return None if name == "sample_key" and value not in data.obs else value
+
+
+def read_run_layout(
+    table: AnnData, key: str, spatial_key: str | None, sample_key: str | None
+) -> tuple[np.ndarray, Groups]:
+    """The coordinates and the sections. Keys left out are those of the run `key`."""
+    spatial_key = spatial_key or run_setting(table, key, "spatial_key")
+    return read_layout(table, spatial_key, sample_key or run_setting(table, key, "sample_key"))
 
 
 def free_key(data: Data, key: str, usual: str, suffix: str, results: pd.DataFrame) -> str:

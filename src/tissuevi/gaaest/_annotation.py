@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from tissuevi.data import Data, free_key, keys, spot_table
+from tissuevi.data import Data, distinct_colors, free_key, keys, spot_table
 
 from .domains import Assignment
 
@@ -14,6 +14,7 @@ def write_domains(
     """Returns the key of the embedding."""
     records = {
         keys.REPRODUCIBILITY_SUFFIX: found.reproducibility().reset_index(),
+        keys.COLORS_SUFFIX: distinct_colors(len(found.labels.categories)),
         keys.CHECKS_SUFFIX: found.artefacts(spot_table(data).obs, None),
     }
     if stability is not None:
@@ -22,8 +23,7 @@ def write_domains(
     data.obs[key], data.obs[key + keys.CONFIDENCE_SUFFIX] = found.labels, found.confidence
     data.obsm[key + keys.PROBABILITIES_SUFFIX] = found.chances.to_numpy(np.float32)
     data.obsm[latent_key] = latent
-    # Colours or a curve left by an earlier run would describe other domains.
-    for suffix in (keys.COLORS_SUFFIX, keys.STABILITY_SUFFIX):
-        data.uns.pop(key + suffix, None)
+    # A curve left by an earlier run would describe other domains.
+    data.uns.pop(key + keys.STABILITY_SUFFIX, None)
     data.uns.update({key + suffix: record for suffix, record in records.items()})
     return latent_key

@@ -23,7 +23,7 @@ MAX_STEPS_PER_EPOCH = 8
 # One section's length of training suffices for this many spatial components.
 PATTERNS_PER_TRAINING = 5
 MAX_LENGTHENING = 3
-MAX_COUNTED_SPOTS = 8192
+MAX_COUNTED_SPOTS, MAX_COUNTED_ENTRIES = 8192, 8192 * 2000
 TRAINING_PATCH_SIZE = 128
 
 
@@ -52,7 +52,9 @@ class TileDataModule(TissueDataModule):
         self.spots, self.held_out, _ = parts
         self.train_idx, self.val_idx, self.test_idx = map(data.nodes.spots_of, parts)
         used = np.union1d(self.spots, self.held_out)
-        self.counted, self.counts = used[:: ceil(len(used) / MAX_COUNTED_SPOTS)], None
+        n_genes = 0 if leading is None else len(leading.scaler.selected)
+        n_counted = min(MAX_COUNTED_SPOTS, MAX_COUNTED_ENTRIES / max(n_genes, 1))
+        self.counted, self.counts = used[:: ceil(len(used) / n_counted)], None
         if leading is not None:
             tissue = data.nodes.tissue
             batches = tissue.batches.codes[self.counted] if tissue.batches else 0 * self.counted

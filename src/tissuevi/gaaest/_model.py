@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
 
@@ -19,6 +20,7 @@ from tissuevi.data import (
     DataType,
     ExcludedGenes,
     Tissue,
+    announced,
     check_choice,
     check_count,
     checksum,
@@ -27,6 +29,7 @@ from tissuevi.data import (
     modality_names,
     positions_of,
     read_marks,
+    read_names,
     record_run,
     spot_table,
 )
@@ -114,7 +117,8 @@ class GAAEST(TissueModel):
         super().__init__(adata, seed)
         self.init_params_ = self._get_init_params(locals())
         chosen, tissue = make_preset(preset, self._chosen_options()), self._tissue()
-        self.preprocessor_, inputs = Preprocessor.fit(tissue, chosen.preprocessing)
+        with announced("Choosing genes and components"):
+            self.preprocessor_, inputs = Preprocessor.fit(tissue, chosen.preprocessing)
         self.network_, self.training_ = chosen.network, chosen.training
         self.domains_ = DomainAnalysis(chosen.domains)
         self._prepared = tissue.fingerprint, inputs
@@ -225,6 +229,20 @@ class GAAEST(TissueModel):
             f"smoothing {self.recipe_.smoothing}, pool_size {self.recipe_.pool_size}"
         )
 
+    def _methods(self) -> str:
+        setup, recipe = self.registry_["setup_args"], self.recipe_
+        n_genes = sum(len(each.scaler.selected) for each in self.preprocessor_.modalities)
+        measured = "cell types" if setup.get("cell_type_key") else "features"
+        sentences = [
+            f"Spots were embedded from {n_genes:,} {measured} by a graph attention autoencoder "
+            "with contrastive learning (GAAEST; Wang et al. 2024, Communications Biology 7:1351), "
+            f"with {self._credit()}.",
+            recipe.pool_size > 1 and f"About {recipe.pool_size} neighbouring spots were pooled.",
+            setup["batch_key"] and f"Effects of {setup['batch_key']} were removed as batches.",
+            *self.domains_.steps,
+        ]
+        return " ".join(filter(None, sentences))
+
     def _inputs(self, adata: Data | None) -> GraphInputs:
         return self._cached(self._tissue(adata), self.preprocessor_.transform)
 
@@ -308,6 +326,7 @@ class GAAEST(TissueModel):
         return pd.Series(values, index=self._data(adata).obs_names, name=name)
 
     @reading_once()
+    @announced("Finding the domains")
     def find_domains(
         self,
         n_domains: int | None = None,
@@ -342,7 +361,7 @@ class GAAEST(TissueModel):
         found = self.domains_.apply(tissue)
         if len(messages := found.artefacts(spot_table(self.adata).obs, None)["message"]):
             more = " check_domains() has the rest." if len(messages) > MAX_FINDINGS_SHOWN else ""
-            warnings.warn(" ".join(messages[:MAX_FINDINGS_SHOWN]) + more, stacklevel=3)
+            warnings.warn(" ".join(messages[:MAX_FINDINGS_SHOWN]) + more, stacklevel=4)
         return self._per_spot(found.labels, None)
 
     @reading_once()
@@ -373,8 +392,13 @@ class GAAEST(TissueModel):
         self.domains_.split(self._embedded(None), str(domain), n_domains)
         return self._per_spot(self.domains_.apply(self._embedded(None)).labels, None)
 
-    def rename_domains(self, names: Mapping[str, str]) -> None:
-        """Rename domains from here on. Those that get the same name are merged."""
+    def rename_domains(self, names: Mapping[str, str] | str | PathLike[str]) -> None:
+        """Rename domains from here on. Those that get the same name are merged.
+
+        `names` takes old names to new ones, or is the file of names that a report downloads.
+        """
+        if isinstance(names, str | PathLike):
+            names = read_names(names, self.domains_.fitted_rule().domains)
         self.domains_.rename(names)
 
     def predict(self, adata: Data | None = None, *, soft: bool = False) -> pd.Series | pd.DataFrame:
@@ -412,7 +436,9 @@ class GAAEST(TissueModel):
         """For each domain, the share of its spots that a repeat would put in the matching one."""
         return self.domains_.apply(self._embedded(None)).reproducibility()
 
-    def check_domains(self, patient_key: str | None = None) -> pd.DataFrame:
+    def check_domains(
+        self, patient_key: str | None = None, adata: Data | None = None
+    ) -> pd.DataFrame:
         """Look for domains that may be artefacts.
 
         Those follow depth, mitochondrial share or the tissue's edge and have no genes of their own,
@@ -423,6 +449,8 @@ class GAAEST(TissueModel):
         patient_key
             The `obs` column of patients. By default `"patient"` or `"donor"` if there is one, or
             else the sections.
+        adata
+            By default the registered data.
 
         Returns
         -------
@@ -430,8 +458,8 @@ class GAAEST(TissueModel):
             A row for each finding: the `domain`, the `check`, its `value` from 0 to 1, and a
             `message`.
         """
-        obs = spot_table(self._data(None)).obs
-        return self.domains_.apply(self._embedded(None)).artefacts(obs, patient_key)
+        obs = spot_table(self._data(adata)).obs
+        return self.domains_.apply(self._embedded(adata)).artefacts(obs, patient_key)
 
     @reading_once()
     def annotate(self, adata: Data | None = None, key_added: str = keys.DOMAIN) -> None:
@@ -445,8 +473,8 @@ class GAAEST(TissueModel):
             By default the registered data. Gains `obs[key_added]`, its `"_confidence"`,
             `obsm[key_added + "_probabilities"]` and the embedding in `obsm["X_gaaest"]`; if another
             key's run holds that, in `obsm["X_gaaest_" + key_added]`. `uns` gains `key_added` +
-            `"_params"`, `"_reproducibility"`, `"_checks"` and, after an automatic count,
-            `"_stability"`.
+            `"_params"`, `"_colors"`, `"_reproducibility"`, `"_checks"` and, after an automatic
+            count, `"_stability"`.
         key_added
             The `obs` column for the domains.
         """
@@ -461,6 +489,7 @@ class GAAEST(TissueModel):
             "spatial_key": setup["spatial_key"],
             "sample_key": setup["sample_key"] or setup["batch_key"],
         }
+        slots |= self.describe_run()
         record_run(data, key_added, **slots)
         for part, values in zip(self._modalities(adata), tissue.modalities, strict=True):
             if values.is_one_hot:

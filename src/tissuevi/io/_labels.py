@@ -1,67 +1,40 @@
-"""Labels that were drawn in a viewer."""
+"""Labels to and from the viewers."""
 
-import json
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 
-from tissuevi.data import Data, Groups, keys, read_layout, run_setting, spot_table
+from tissuevi.data import (
+    Data,
+    Groups,
+    category_colors,
+    check_key,
+    keys,
+    read_domains,
+    read_run_layout,
+    spot_table,
+    staged,
+)
 
+from ._geojson import read_outlines, write_outlines
+from ._label_tables import read_table, write_table
 
-def _outline_name(feature: dict) -> str | None:
-    """As QuPath and Xenium Explorer name an outline: by its class, or else by its own name."""
-    properties = feature.get("properties") or {}
-    kind = properties.get("classification")
-    return (kind.get("name") if isinstance(kind, dict) else kind) or properties.get("name")
-
-
-def _from_outlines(path: Path, points: np.ndarray, sections: Groups) -> np.ndarray:
-    import shapely
-
-    content = json.loads(path.read_bytes())
-    features = content if isinstance(content, list) else content.get("features", [content])
-    outlines = [(shapely.geometry.shape(f["geometry"]), f) for f in features if _outline_name(f)]
-    labels = np.full(len(points), None)
-    # An outline within another goes before it.
-    for outline, feature in sorted(outlines, key=lambda pair: -pair[0].area):
-        is_inside = shapely.intersects_xy(shapely.make_valid(outline), points[:, :2])
-        if len(sections.names) > 1:
-            section = str(feature["properties"].get(keys.SECTION))
-            if section not in sections.names:
-                raise ValueError(
-                    f"The outlines in {path} do not say which section they are drawn on. Read "
-                    "them for that section alone."
-                )
-            is_inside &= sections.codes == sections.names.index(section)
-        labels[is_inside] = str(_outline_name(feature))
-    return labels
+_OUTLINE_SUFFIXES = (".geojson", ".json")
 
 
-def _from_table(path: Path, obs: pd.DataFrame, sections: Groups) -> np.ndarray:
-    table = pd.read_csv(path, dtype=str, keep_default_na=False, skipinitialspace=True)
-    # The apostrophe that keeps a spreadsheet from running a name is no part of it.
-    table = table.apply(
-        lambda cells: cells.str.strip().str.replace(r"^'(?=[=+\-@])", "", regex=True)
-    )
-    if table.shape[1] < 2:
-        raise ValueError(f"{path} must have two comma-separated columns: the spot and its label.")
-    table = table[table.iloc[:, 1] != ""].drop_duplicates()
-    marked, names = pd.Index(table.iloc[:, 0]), [obs.index]
-    names += [
-        pd.Index(obs[name].astype(str)) for name in (keys.BARCODE, keys.CELL_ID) if name in obs
-    ]
-    spots = max(names, key=lambda each: marked.isin(each).sum())
-    if keys.SECTION in table.columns[2:] and len(sections.names) > 1:
-        marked = pd.MultiIndex.from_arrays([marked, table[keys.SECTION]])
-        spots = pd.MultiIndex.from_arrays([spots, np.array(sections.names)[sections.codes]])
-    if marked.has_duplicates or spots[spots.isin(marked)].has_duplicates:
-        raise ValueError(
-            f"The names in {path} do not tell one spot and label each. In a study, add a third "
-            "column, 'section'."
-        )
-    return table.iloc[:, 1].set_axis(marked).reindex(spots).to_numpy(object)
+def _chosen(
+    table: AnnData, key: str, spatial_key: str | None, sample_key: str | None, section: str | None
+) -> tuple[np.ndarray, np.ndarray, Groups]:
+    """The spots of the `section` or of all, their positions and their sections."""
+    points, sections = read_run_layout(table, key, spatial_key, sample_key)
+    if section is None:
+        return np.arange(len(points)), points[:, :2], sections
+    check_key("section", str(section), sections.names, "the sections")
+    spots = np.flatnonzero(sections.codes == sections.names.index(str(section)))
+    return spots, points[spots, :2], Groups(0 * spots, [str(section)])
 
 
 def read_labels(
@@ -69,44 +42,67 @@ def read_labels(
     path: str | PathLike[str],
     key: str = keys.DOMAIN,
     *,
+    section: str | None = None,
+    scale: float = 1.0,
     spatial_key: str | None = None,
     sample_key: str | None = None,
 ) -> pd.Series:
-    """Read marks from a viewer, such as for `GAAEST.learn_domains`.
+    """Read labels from a viewer, such as for `GAAEST.learn_domains`.
 
     Parameters
     ----------
     adata
         Left unchanged.
     path
-        A `.geojson` file of named outlines in the units of the coordinates, as QuPath writes it. Or
-        a `.csv` file with a header, the spots in its first column and their labels in the second,
-        as Loupe Browser writes it.
+        A `.geojson` file of named outlines, as QuPath writes it. Or a `.csv` file of spots and
+        their labels, as Loupe Browser and Xenium Explorer have it.
+    section
+        In a study, the section that the file is about. Otherwise each outline needs the property
+        `section`, and barcodes that repeat need a column of that name.
+    scale
+        The image's pixels for each unit of the coordinates. It is 1 for Visium's full image.
     key, spatial_key, sample_key
-        The coordinates and sections are by default those of the run `key`. In a study, an outline
-        needs the property `section`, and barcodes that repeat need a column of that name.
+        The coordinates and sections are by default those of the run `key`.
 
     Returns
     -------
     pandas.Series
-        Categorical, on `obs_names`, with NaN for spots without a mark.
+        Categorical, on `obs_names`, with NaN for spots without a label.
     """
     table, path = spot_table(adata), Path(path).expanduser()
-    spatial_key = spatial_key or run_setting(table, key, "spatial_key")
-    points, sections = read_layout(
-        table, spatial_key, sample_key or run_setting(table, key, "sample_key")
-    )
-    is_outlines = path.suffix.lower() in (".geojson", ".json")
-    labels = (
-        _from_outlines(path, points, sections)
-        if is_outlines
-        else _from_table(path, table.obs, sections)
-    )
-    if pd.isna(labels).all():
-        cause = (
-            "its outlines need a name, and the units of the coordinates"
-            if is_outlines
-            else "its first column must name them"
-        )
-        raise ValueError(f"{path} labels none of the spots: {cause}.")
+    spots, points, sections = _chosen(table, key, spatial_key, sample_key, section)
+    labels = np.full(table.n_obs, None)
+    if path.suffix.lower() in _OUTLINE_SUFFIXES:
+        labels[spots] = read_outlines(path, scale * points, sections)
+    else:
+        known = pd.Categorical(table.obs.get(key, [])).categories
+        labels[spots] = read_table(path, table.obs.iloc[spots], sections, known)
     return pd.Series(labels, table.obs_names, dtype="category")
+
+
+def write_labels(
+    adata: Data,
+    path: str | PathLike[str],
+    key: str = keys.DOMAIN,
+    *,
+    section: str | None = None,
+    scale: float = 1.0,
+    spatial_key: str | None = None,
+    sample_key: str | None = None,
+) -> None:
+    """Write the labels in `obs[key]` for a viewer. The arguments are those of `read_labels`.
+
+    A `.geojson` file holds their outlines, for QuPath. A `.csv` file is for Xenium Explorer if the
+    cells have its IDs, and else for Loupe Browser. Viewers show one `section` at a time.
+    """
+    table, path = spot_table(adata), Path(path).expanduser()
+    if path.suffix.lower() not in (".csv", *_OUTLINE_SUFFIXES):
+        raise ValueError(f"{path.name} must end in .csv or .geojson.")
+    labels = read_domains(table.obs, key)
+    spots, points, sections = _chosen(table, key, spatial_key, sample_key, section)
+    with staged(path.parent) as scratch:
+        if path.suffix.lower() == ".csv":
+            write_table(scratch / path.name, table.obs.iloc[spots], sections, key)
+        else:
+            colors = category_colors(adata, key, len(labels.categories))
+            write_outlines(scratch / path.name, scale * points, sections, labels[spots], colors)

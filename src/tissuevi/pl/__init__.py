@@ -2,7 +2,7 @@
 
 from ._domains import composition, confidence, domains, n_domains
 from ._findings import comparison, gene_trends, markers
-from ._genes import denoised_gene, gene_embedding, modules, saliency
+from ._genes import denoised_gene, gene_embedding, module_domains, modules, saliency
 from ._training import attention, training
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "gene_embedding",
     "gene_trends",
     "markers",
+    "module_domains",
     "modules",
     "n_domains",
     "saliency",

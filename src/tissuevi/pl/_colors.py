@@ -1,30 +1,67 @@
-"""Colours of categories, kept where scanpy keeps them."""
+"""Paint categories, and draw their key."""
 
+from collections.abc import Mapping, Sequence
+
+import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgba_array
 from matplotlib.lines import Line2D
-from scanpy.plotting import palettes
+from scipy.optimize import linear_sum_assignment
 
-from tissuevi.data import Data, keys
+from tissuevi.data import Data, category_colors, distinct_colors, keys, positions_of
 
 from ._canvas import as_text
 
 MISSING_COLOR = "lightgray"
 LEGEND_ROWS = 18
 
+Palette = str | Sequence[str] | Mapping[str, str] | None
 
-def category_colors(adata: Data, key: str, labels: pd.Categorical) -> list[str]:
-    """The colours in `uns[key + "_colors"]`, which are chosen and stored if there are too few."""
-    n_colors = len(labels.categories)
-    if len(adata.uns.get(key + keys.COLORS_SUFFIX, ())) >= n_colors:
-        return list(adata.uns[key + keys.COLORS_SUFFIX][:n_colors])
-    palette = palettes.default_20 if n_colors <= 20 else palettes.default_102
-    colors = [to_hex(palette[number % len(palette)]) for number in range(n_colors)]
-    if not adata.is_view:
-        adata.uns[key + keys.COLORS_SUFFIX] = colors
+
+def chosen_colors(
+    data: Data, key: str, labels: pd.Categorical, palette: Palette = None
+) -> list[str]:
+    """The colours in `uns[key + "_colors"]`. A `palette` replaces them, for later plots too."""
+    names = labels.categories.astype(str)
+    colors = list(category_colors(data, key, len(names)))
+    if palette is None:
+        return colors
+    if isinstance(palette, str):
+        shades = mpl.colormaps[palette]
+        colors = list(
+            shades(
+                range(len(names)) if len(names) <= shades.N <= 20 else np.linspace(0, 1, len(names))
+            )
+        )
+    elif isinstance(palette, Mapping):
+        for position, color in zip(
+            positions_of(list(map(str, palette)), names, "the labels"),
+            palette.values(),
+            strict=True,
+        ):
+            colors[position] = color
+    elif len(colors := list(palette)[: len(names)]) < len(names):
+        raise ValueError(
+            f"The palette has {len(colors)} colours, and there are {len(names)} labels."
+        )
+    colors = list(map(to_hex, colors))
+    if not data.is_view:
+        data.uns[key + keys.COLORS_SUFFIX] = colors
     return colors
+
+
+def matched_colors(
+    reference: pd.Categorical, labels: pd.Categorical, colors: list[str]
+) -> list[str]:
+    """For each label of the `reference`, the colour of the domain that it matches, or a new one."""
+    shared = np.zeros((len(reference.categories) + 1, len(colors) + 1))
+    np.add.at(shared, (reference.codes, labels.codes), 1)
+    pairs = zip(*linear_sum_assignment(shared[:-1, :-1], maximize=True), strict=True)
+    matches = {row: colors[column] for row, column in pairs if shared[row, column]}
+    spare = iter(distinct_colors(len(shared), colors))
+    return [matches.get(row) or next(spare) for row in range(len(shared) - 1)]
 
 
 def paint(labels: pd.Categorical, colors: list[str]) -> np.ndarray:

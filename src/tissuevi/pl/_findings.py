@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 from matplotlib.axes import Axes
 from scipy import stats
 
@@ -25,7 +27,7 @@ from tissuevi.data import (
 )
 from tissuevi.tl import compare_conditions, domain_markers, patient_counts
 
-from ._canvas import as_text, one_or_all, panels
+from ._canvas import PaperFigure, as_text, one_or_all, panels
 
 N_BINS = 20
 # With so many sections, an interval is that between them, since their spots are not independent.
@@ -35,33 +37,48 @@ MIN_SECTIONS = 3
 def markers(
     adata: Data, key: str = keys.DOMAIN, n_genes: int = 4, *, ax: Axes | None = None, **options: Any
 ) -> Axes:
-    """Draw each domain's best markers in all domains. `options` go to `tl.domain_markers`.
+    """Draw each domain's best markers with scanpy's dot plot. `options` go to `tl.domain_markers`.
 
     A dot's size is the share of spots that express the gene, and its colour the fold change.
     """
+    from scanpy.plotting import DotPlot
+
     check_count("n_genes", n_genes)
     table = domain_markers(adata, key, **options)
     best = table[table["pvals_adj"] <= 0.05].groupby("group", observed=True).head(n_genes)
-    if not len(genes := pd.Index(best["names"].unique())):
+    if not len(genes := best["names"].unique()):
         raise ValueError("No domain has a significant marker, so there is nothing to draw.")
-    shown, groups = table[table["names"].isin(genes)], table["group"].cat.categories
-    (ax,) = panels(1, ax, size=(3.5 + 0.25 * len(genes), 1.8 + 0.28 * len(groups)))
-    limit = float(np.quantile(shown["logfoldchanges"].abs(), 0.95))
-    dots = ax.scatter(
-        genes.get_indexer(shown["names"]),
-        shown["group"].cat.codes,
-        s=150 * shown["pct_nz_group"],
-        c=shown["logfoldchanges"],
-        cmap="RdBu_r",
-        clim=(-limit, limit),
-        edgecolors="grey",
-        linewidths=0.3,
+    shown = table[table["names"].isin(genes)].pivot(index="group", columns="names")
+    folds, shares = (
+        shown[name][genes].rename(index=as_text, columns=as_text)
+        for name in ("logfoldchanges", "pct_nz_group")
     )
-    ax.set_xticks(range(len(genes)), map(as_text, genes), rotation=90)
-    ax.set_yticks(range(len(groups)), map(as_text, groups))
-    ax.set(xlim=(-0.7, len(genes) - 0.3), ylim=(len(groups) - 0.4, -0.6), ylabel="domain")
-    ax.figure.colorbar(dots, ax=ax, label="log2 fold change")
-    return ax
+    # scanpy takes the table as it is, and needs no spots.
+    names = folds.index.astype(str)
+    frame = AnnData(
+        folds.to_numpy(),
+        pd.DataFrame({key: pd.Categorical(names, names)}, names),
+        pd.DataFrame(index=folds.columns),
+    )
+    limit = float(np.quantile(folds.abs(), 0.95))
+    if ax is None:
+        inches = 3.5 + 0.3 * len(genes), 2.2 + 0.3 * len(names)
+        figure = plt.figure(figsize=inches, FigureClass=PaperFigure)
+        figure.subplots_adjust(0.1, 1.1 / inches[1], 0.98, 0.98)
+        ax = figure.add_subplot()
+    plot = DotPlot(
+        frame,
+        list(folds),
+        key,
+        dot_color_df=folds,
+        dot_size_df=shares,
+        vmin=-limit,
+        vmax=limit,
+        ax=ax,
+    )
+    plot.style(cmap="RdBu_r", dot_min=0, dot_max=1)
+    plot.legend(colorbar_title="log2 fold change", size_title="% of spots")
+    return plot.get_axes()["mainplot_ax"]
 
 
 def _rates(

@@ -1,18 +1,27 @@
 """Plots of gene patterns."""
 
+from typing import Unpack
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
-from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
 
+from tissuevi import tl
 from tissuevi.convvae import SpatialConvVAE
-from tissuevi.data import Data, check_key, gene_identifiers, keys, positions_of, run_setting
-from tissuevi.tl import gamma_poisson_denoise
+from tissuevi.data import (
+    Data,
+    check_key,
+    gene_identifiers,
+    keys,
+    positions_of,
+    run_setting,
+    spot_table,
+)
 
-from ._canvas import Canvas, one_or_all, panels
-from ._colors import category_colors, draw_legend, paint
+from ._canvas import Canvas, MapOptions, as_text, one_or_all, panels
+from ._colors import chosen_colors, draw_legend, paint
 
 MAX_EMBEDDED_GENES = 3000
 
@@ -28,12 +37,14 @@ def _modality_with(data: Data, column: str) -> Data:
     return found
 
 
-def denoised_gene(model: SpatialConvVAE, gene: str, adata: Data | None = None) -> list[Axes]:
+def denoised_gene(
+    model: SpatialConvVAE, gene: str, adata: Data | None = None, **options: Unpack[MapOptions]
+) -> list[Axes]:
     """Map one gene three ways, on one scale: observed, denoised without space, and by `model`."""
     (expression,) = model._tissue(adata).modalities
     column = positions_of(gene, gene_identifiers(expression.var), "the data's genes")
     observed = expression.columns(column).toarray()[:, 0] / expression.totals.clip(min=1)
-    naive = gamma_poisson_denoise(expression.source, layer=expression.layer, gene_list=[gene])
+    naive = tl.gamma_poisson_denoise(expression.source, layer=expression.layer, gene_list=[gene])
     spatial = model.get_normalized_expression(adata, gene_list=[gene])
     maps = pd.DataFrame(
         np.column_stack([1e4 * observed, naive, spatial]),
@@ -41,7 +52,9 @@ def denoised_gene(model: SpatialConvVAE, gene: str, adata: Data | None = None) -
     )
     top = np.quantile(maps.iloc[:, 1:], 0.995)
     style = {"cmap": "magma", "clim": (0, top)}
-    return Canvas.of_model(model, adata).draw_maps(maps, "per 10,000 counts", lambda _: style)
+    return Canvas.of_model(model, adata, **options).draw_maps(
+        maps, "per 10,000 counts", lambda _: style
+    )
 
 
 def modules(
@@ -50,6 +63,7 @@ def modules(
     *,
     spatial_key: str | None = None,
     sample_key: str | None = None,
+    **options: Unpack[MapOptions],
 ) -> list[Axes]:
     """Map the score of each gene module. `key` is the `key_added` of `tl.gene_patterns`."""
     genes = _modality_with(adata, key + keys.MODULE_SUFFIX)
@@ -59,9 +73,30 @@ def modules(
         raise ValueError("No gene has a spatial pattern, so there are no modules to draw.")
     sizes = genes.var[key + keys.MODULE_SUFFIX].value_counts()
     maps = scores.rename(columns=lambda name: f"module {name} ({sizes.get(name, 0)} genes)")
-    return Canvas.of(adata, key, spatial_key, sample_key).draw_maps(
+    return Canvas.of(adata, key, spatial_key, sample_key, **options).draw_maps(
         maps, "log2 fold change", _signed
     )
+
+
+def module_domains(
+    adata: Data, key: str = keys.DOMAIN, module_key: str = keys.SPATIAL, *, ax: Axes | None = None
+) -> Axes:
+    """Draw `tl.module_domains`, with each module under the domain in which it is highest."""
+    table = tl.module_domains(adata, key, module_key)
+    if table.empty:
+        raise ValueError("No gene has a spatial pattern, so there are no modules to draw.")
+    table = table.iloc[table.to_numpy().argmax(axis=1).argsort(kind="stable")]
+    described = spot_table(adata).uns[module_key + keys.MODULES_SUFFIX].set_index(keys.MODULE)
+    leading = described["leading_genes"][table.index].str.split(", ").str[:3].str.join(", ")
+    (ax,) = panels(1, ax, size=(4.5 + 0.3 * table.shape[1], 1.5 + 0.25 * len(table)))
+    drawn = ax.imshow(table, aspect="auto", **_signed(table.to_numpy()))
+    ax.set_xticks(range(table.shape[1]), map(as_text, table.columns), rotation=45, ha="right")
+    ax.set_yticks(
+        range(len(table)), [as_text(f"{genes} ({name})") for name, genes in leading.items()]
+    )
+    ax.set(xlabel="domain", ylabel="leading genes (module)")
+    ax.figure.colorbar(drawn, ax=ax, label="log2 fold change")
+    return ax
 
 
 def saliency(
@@ -84,6 +119,8 @@ def gene_embedding(adata: Data, key: str = keys.SPATIAL, *, ax: Axes | None = No
 
     `key` is the `key_added` of `tl.gene_patterns`.
     """
+    from sklearn.manifold import TSNE
+
     column = key + keys.MODULE_SUFFIX
     adata = _modality_with(adata, column)
     labels = pd.Categorical(adata.var[column])
@@ -96,7 +133,7 @@ def gene_embedding(adata: Data, key: str = keys.SPATIAL, *, ax: Axes | None = No
     points = layout.fit_transform(normalize(latent[genes]))
 
     (ax,) = panels(1, ax)
-    colors = category_colors(adata, column, labels)
+    colors = chosen_colors(adata, column, labels)
     size = min(30, 10_000 / len(genes))
     x, y = points.T
     ax.scatter(x, y, c=paint(labels[genes], colors), s=size, linewidths=0, rasterized=True)

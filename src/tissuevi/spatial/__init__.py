@@ -13,6 +13,7 @@ from ._graph import (
     tissue_graph,
 )
 from ._moran import MoranTest, morans_i
+from ._outlines import outlines, spot_spacing
 from ._pool_size import pool_size_for
 from ._pooling import Pools
 from ._smoothing import Smoothing

@@ -34,10 +34,8 @@ class Pools:
     def _pooled(self, expression: Expression) -> Expression:
         sums = expression.summed(self.of_spot)
         if expression.data_type == "normalized":
-            sums = sparse.diags_array(1 / np.bincount(self.of_spot)) @ sums
-        # Reading sorts the rows, which the sums left unsorted. Once is enough.
-        blocks = replace(expression, matrix=sums).by_block(lambda _, values: values)
-        return replace(expression, matrix=sparse.vstack(blocks, format="csr"))
+            sums.data /= np.repeat(np.bincount(self.of_spot), np.diff(sums.indptr))
+        return replace(expression, matrix=sums)
 
     def tissue(self, tissue: Tissue) -> Tissue:
         """The tissue whose spots are the pools."""

@@ -94,7 +94,7 @@ def compare_conditions(
     Parameters
     ----------
     adata
-        Left unchanged.
+        Gains the arguments in `uns[key + "_comparison"]`, so that a report shows the comparison.
     condition_key, patient_key, key
         The `obs` columns of conditions, patients and domains. Each condition needs two patients.
     reference
@@ -132,6 +132,9 @@ def compare_conditions(
         pvalue = fit.compare_f_test(OLS(values, base).fit())[1] if np.ptp(values) > 1e-9 else 1.0
         rows.append((effects[largest], conditions[1 + largest], np.nan_to_num(pvalue, nan=1.0)))
     table = pd.DataFrame(rows, counts.columns, ["effect", "condition", "pval"])
+    if not adata.is_view:
+        asked = {"condition_key": condition_key, "patient_key": patient_key}
+        adata.uns[key + keys.COMPARISON_SUFFIX] = asked | {"reference": str(conditions[0])}
     table["qval"] = stats.false_discovery_control(table["pval"])
     return table.join(
         shares.groupby(level=1, observed=True).mean().T.rename(columns="share {}".format)

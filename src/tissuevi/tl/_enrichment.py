@@ -1,7 +1,7 @@
 """Test whether a group of spots has more of each gene than the other spots of its sections."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse, stats
@@ -28,12 +28,56 @@ class Contrast(NamedTuple):
     weight: np.ndarray
 
 
-def _moments(values: sparse.csr_array, depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each gene's summed squares and cubes of its deviations from a fixed share of the depth."""
-    rates, squares = values.sum(axis=0) / depth.sum(), values.power(2)
-    second = squares.sum(axis=0) - 2 * rates * (depth @ values) + rates**2 * np.sum(depth**2)
-    third = values.power(3).sum(axis=0) - 3 * rates * (depth @ squares)
-    return second, third + 3 * rates**2 * (depth**2 @ values) - rates**3 * np.sum(depth**3)
+class Sums(NamedTuple):
+    """All that the test needs of some spots. It adds up over any blocks of them.
+
+    `counts` and `n_expressing` are groups × genes, `depths` has each group's sums of the depth's
+    powers 0 to 3, and `powers` are each gene's sums of x·d, x·d², x², x²·d and x³.
+    """
+
+    counts: np.ndarray
+    n_expressing: np.ndarray
+    depths: np.ndarray
+    powers: np.ndarray
+
+    @classmethod
+    def of(
+        cls, values: sparse.csr_array, labels: np.ndarray, n_groups: int, data_type: DataType
+    ) -> Self:
+        """Of one block."""
+        x, ones = values.data.astype(float), np.ones(len(labels))
+        depth = ones if data_type == "normalized" else values @ np.ones(values.shape[1])
+
+        def summed(weights: list[np.ndarray], entries: np.ndarray) -> np.ndarray:
+            return np.array(weights) @ sparse.csr_array(
+                (entries, values.indices, values.indptr), values.shape
+            )
+
+        cells = np.repeat(labels * values.shape[1], np.diff(values.indptr)) + values.indices
+        counts, n_expressing = (
+            np.bincount(cells, each, n_groups * values.shape[1]).reshape(n_groups, -1)
+            for each in (x, x > 0)
+        )
+        depths = membership(labels, n_groups) @ np.vander(depth, 4, increasing=True)
+        powers = (
+            summed([depth, depth**2], x),
+            summed([ones, depth], x * x),
+            summed([ones], x * x * x),
+        )
+        return cls(counts, n_expressing, depths, np.vstack(powers))
+
+    def plus(self, other: Self) -> Self:
+        """Of the spots of both."""
+        return type(self)(*map(np.add, self, other))
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each gene's summed squared and cubed deviations from a fixed share of the depth."""
+        (xd, xdd, xx, xxd, xxx), (_, d, dd, ddd) = self.powers, self.depths.sum(axis=0)
+        rate = self.counts.sum(axis=0) / d
+        return (
+            xx - 2 * rate * xd + rate**2 * dd,
+            xxx - 3 * rate * xxd + 3 * rate**2 * xdd - rate**3 * ddd,
+        )
 
 
 def _unchanged_share(sums: np.ndarray, totals: np.ndarray, share: float) -> float:
@@ -45,16 +89,11 @@ def _unchanged_share(sums: np.ndarray, totals: np.ndarray, share: float) -> floa
     return max(float(np.median(sums[is_gauge] / totals[is_gauge])), share)
 
 
-def contrast(
-    values: sparse.csr_array, labels: np.ndarray, n_groups: int, data_type: DataType
-) -> Contrast:
+def contrast(found: Sums, data_type: DataType) -> Contrast:
     """Each group against the rest. Noise is Poisson's for counts, plus what a gene shows more."""
-    values, summing = values.astype(np.float64), membership(labels, n_groups).astype(np.float64)
-    depth = np.ones(len(labels)) if data_type == "normalized" else values.sum(axis=1)
-    sums = (summing @ values).toarray()
-    totals = sums.sum(axis=0)
+    sums, totals, depth = found.counts, found.counts.sum(axis=0), found.depths[:, 1]
     # The groups' shares of the spots' sampling noise, and of the two cumulants beyond it.
-    by_power = [(summing @ depth**n / np.sum(depth**n))[:, None] for n in (1, 2, 3)]
+    by_power = np.hsplit(found.depths[:, 1:] / found.depths[:, 1:].sum(axis=0), 3)
     share = by_power[0]
     if data_type == "counts":
         pairs = zip(sums, share[:, 0], strict=True)
@@ -64,7 +103,7 @@ def contrast(
         parts = ((1 - share) ** order * own + (-share) ** order * (1 - own) for own in by_power)
         return np.sum([part * each for part, each in zip(parts, sources, strict=False)], axis=0)
 
-    second, third = _moments(values, depth)
+    second, third = found.moments()
     sampling = totals * (data_type == "counts")
     spread = (second - sampling).clip(min=0)
     mixed = 3 * spread * (data_type == "counts")

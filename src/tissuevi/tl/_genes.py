@@ -83,8 +83,7 @@ def gene_patterns(
     target.varm[latent_key] = model.get_latent_representation()
     target.obsm[key_added + keys.MODULE_SCORES_SUFFIX] = scores
     target.uns[key_added + keys.MODULES_SUFFIX] = model.describe_modules(scores).reset_index()
-    record_run(
-        target, key_added, spatial_key=spatial_key, sample_key=sample_key, use_rep=latent_key
-    )
+    slots = {"spatial_key": spatial_key, "sample_key": sample_key, "layer": layer}
+    record_run(target, key_added, **slots, use_rep=latent_key, **model.describe_run())
     target.uns.pop(key_added + keys.MODULE_SUFFIX + keys.COLORS_SUFFIX, None)
     return model

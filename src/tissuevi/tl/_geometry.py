@@ -17,8 +17,7 @@ from tissuevi.data import (
     membership,
     n_threads,
     read_domains,
-    read_layout,
-    run_setting,
+    read_run_layout,
     spot_table,
 )
 from tissuevi.spatial import connected_pieces, links, nearest_distances
@@ -32,10 +31,7 @@ def linked_layout(
     table: AnnData, key: str, spatial_key: str | None, sample_key: str | None
 ) -> tuple[np.ndarray, Groups, sparse.csr_array]:
     """The coordinates, sections and symmetric graph. Keys left out are those of the run `key`."""
-    spatial_key = spatial_key or run_setting(table, key, "spatial_key")
-    coordinates, sections = read_layout(
-        table, spatial_key, sample_key or run_setting(table, key, "sample_key")
-    )
+    coordinates, sections = read_run_layout(table, key, spatial_key, sample_key)
     graph = links(nearest_distances(coordinates, sections.codes, N_LINKS))
     return coordinates, sections, graph.maximum(graph.T).tocsr()
 

@@ -1,6 +1,7 @@
 """The genes that mark each domain."""
 
 import warnings
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,17 @@ from anndata import AnnData
 from scipy import sparse, stats
 
 from tissuevi.data import (
+    BLOCK_ENTRIES,
     Data,
     DataType,
+    Expression,
+    announced,
     check_count,
     gene_identifiers,
+    in_threads,
     is_excluded,
     keys,
     members,
-    membership,
     one_modality,
     read_domains,
     read_expression,
@@ -25,49 +29,60 @@ from tissuevi.data import (
     spot_table,
 )
 
-from ._enrichment import Contrast, contrast, enrichment, joined
+from ._enrichment import Contrast, Sums, contrast, enrichment, joined
 
 # A domain that fills its sections has less of its evidence inside them, and is compared across.
 MIN_SHARE_WITHIN = 0.1
 
 
 def _compared(
-    values: sparse.csr_array, labels: pd.Categorical, sections: np.ndarray, data_type: DataType
-) -> Contrast:
-    codes, n_groups = labels.codes.astype(np.intp), len(labels.categories)
-    across = contrast(values, codes, n_groups, data_type)
+    expression: Expression, spots: np.ndarray, labels: pd.Categorical, sections: np.ndarray
+) -> tuple[Contrast, Sums]:
+    """Of the `spots`, which have the `labels` and `sections`. Only a block is read at a time."""
+    codes, data_type = labels.codes.astype(np.intp), expression.data_type
+    whole: list[Sums] = []
+    block_size = expression.spots_holding(BLOCK_ENTRIES)
+
+    def block_sums(rows: np.ndarray) -> Sums:
+        sums = Sums.of(expression.rows(spots[rows]), codes[rows], len(labels.categories), data_type)
+        return Sums(
+            *(part if part is sums.depths else part[:, ~expression.left_out] for part in sums)
+        )
+
+    def section_contrast(rows: np.ndarray) -> Contrast:
+        blocks = np.array_split(rows, -(-len(rows) // max(block_size, 1)))
+        own = reduce(Sums.plus, in_threads(block_sums, blocks))
+        whole[:] = [reduce(Sums.plus, whole, own)]
+        return contrast(own, data_type)
+
     if len(parts := members(sections)) == 1:
-        return across
-    within = joined((contrast(values[s], codes[s], n_groups, data_type) for s in parts), data_type)
+        return section_contrast(parts[0]), whole[0]
+    within, across = joined(map(section_contrast, parts), data_type), contrast(whole[0], data_type)
     is_within = within.weight >= MIN_SHARE_WITHIN * across.weight
-    return Contrast(*(np.where(is_within, *pair) for pair in zip(within, across, strict=True)))
+    pairs = zip(within, across, strict=True)
+    return Contrast(*(np.where(is_within, *pair) for pair in pairs)), whole[0]
 
 
 def _marker_table(
-    values: sparse.csr_array,
-    labels: pd.Categorical,
-    sections: np.ndarray,
-    genes: pd.Index,
-    data_type: DataType,
+    found: Contrast, sums: Sums, groups: pd.Index, genes: pd.Index, data_type: DataType
 ) -> pd.DataFrame:
-    folds, z_scores, pvalues = enrichment(_compared(values, labels, sections, data_type), data_type)
+    folds, z_scores, pvalues = enrichment(found, data_type)
     # The largest score that noise gives among so many genes is taken off every effect.
     noise = np.sqrt(2 * np.log(len(genes) + 1))
     scores = folds * (1 - noise / np.abs(z_scores).clip(min=noise))
-    sizes = np.bincount(labels.codes)[:, None]
-    n_expressing = (membership(labels.codes) @ (values > 0)).toarray()
+    sizes, n_expressing = sums.depths[:, :1], sums.n_expressing
     columns = {
         "scores": scores,
         "logfoldchanges": folds,
         "pvals": pvalues,
         "pvals_adj": stats.false_discovery_control(pvalues, axis=1),
         "pct_nz_group": n_expressing / sizes,
-        "pct_nz_reference": (n_expressing.sum(axis=0) - n_expressing) / (len(labels) - sizes),
+        "pct_nz_reference": (n_expressing.sum(axis=0) - n_expressing) / (sizes.sum() - sizes),
     }
     order = np.lexsort([-z_scores, -scores])
-    groups = pd.Categorical.from_codes(np.indices(order.shape)[0].ravel(), labels.categories)
+    group = pd.Categorical.from_codes(np.indices(order.shape)[0].ravel(), groups)
     ranked = {name: np.take_along_axis(each, order, 1).ravel() for name, each in columns.items()}
-    return pd.DataFrame({"group": groups, "names": genes[order.ravel()], **ranked})
+    return pd.DataFrame({"group": group, "names": genes[order.ravel()], **ranked})
 
 
 def _scanpy_table(
@@ -94,6 +109,7 @@ def _scanpy_table(
     return sc.get.rank_genes_groups_df(logged, group=None)
 
 
+@announced("Testing for markers")
 def domain_markers(
     adata: Data,
     key: str = keys.DOMAIN,
@@ -103,6 +119,7 @@ def domain_markers(
     data_type: DataType | None = None,
     sample_key: str | None = None,
     modality: str | None = None,
+    labels: pd.Categorical | None = None,
     **rank_kwargs: Any,
 ) -> pd.DataFrame:
     """Test and rank each domain's genes against the other spots, on the measured values.
@@ -122,6 +139,8 @@ def domain_markers(
         See `GAAEST.setup_anndata`. By default those that `tl.spatial_domains` was given.
     modality
         In a MuData, the modality to rank; by default `"rna"`.
+    labels
+        The spots' domains, if they are not in `obs`.
     **rank_kwargs
         Any of these, such as `method="wilcoxon"`, gives `scanpy.tl.rank_genes_groups` on logged
         counts instead. It allows for neither depth nor sections.
@@ -137,7 +156,7 @@ def domain_markers(
     if n_genes is not None:
         check_count("n_genes", n_genes)
     table, (name, source) = spot_table(adata), one_modality(adata, modality)
-    labels = read_domains(table.obs, key)
+    labels = read_domains(table.obs, key) if labels is None else pd.Categorical(labels)
     sample_key = sample_key or run_setting(table, key, "sample_key")
     sections = read_groups(table.obs, "sample_key", sample_key).codes
     data_type = data_type or run_setting(source, key, "data_type")
@@ -150,12 +169,12 @@ def domain_markers(
     labels = labels[is_used].remove_unused_categories().rename_categories(str)
     if len(labels.categories) < 2:
         raise ValueError(f"adata.obs[{key!r}] needs at least two domains to compare.")
-    values = expression.rows(np.flatnonzero(is_used))
-    if expression.left_out.any():
-        values, genes = values[:, ~expression.left_out], genes[~expression.left_out]
+    spots, genes = np.flatnonzero(is_used), genes[~expression.left_out]
     if rank_kwargs:
+        values = expression.rows(spots)[:, ~expression.left_out]
         return _scanpy_table(values, labels, genes, data_type, {"n_genes": n_genes, **rank_kwargs})
-    markers = _marker_table(values, labels, sections[is_used], genes, data_type)
+    found, sums = _compared(expression, spots, labels, sections[is_used])
+    markers = _marker_table(found, sums, labels.categories, genes, data_type)
     return (
         markers.groupby("group", observed=True).head(n_genes or len(genes)).reset_index(drop=True)
     )

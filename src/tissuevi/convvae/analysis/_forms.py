@@ -10,8 +10,8 @@ from tissuevi.convvae.grid import Lattice
 from tissuevi.data import membership
 
 FORMS = pd.CategoricalDtype(["focal", "layered", "diffuse"])
-# A pattern that is high in a larger share of the tissue is diffuse.
-MAX_SHARES = {"focal": 0.1, "layered": 0.3}
+# The most of the tissue that a pattern is high in, and that a focus takes, unless it is diffuse.
+MAX_SHARE, MAX_FOCUS = 0.3, 0.07
 # The length of a layer over its thickness.
 MIN_ELONGATION = 3.0
 
@@ -20,7 +20,7 @@ def pattern_forms(log_folds: Iterable[np.ndarray], lattice: Lattice) -> pd.Categ
     """The form of each smooth map in `log_folds`, by where it is above half height."""
     adjacency, points, forms = lattice.adjacency(), lattice.centres() @ [1, 1j], []
     for values in log_folds:
-        high = np.flatnonzero(values >= np.quantile(values, [0.1, 0.999]).mean())
+        high = np.flatnonzero(values >= np.quantile(values, [0.25, 0.999]).mean())
         pieces = membership(connected_components(adjacency[high][:, high], directed=False)[1])
         areas = pieces.sum(axis=1)
         offsets = points[high] - pieces.T @ (pieces @ points[high] / areas)
@@ -28,5 +28,6 @@ def pattern_forms(log_folds: Iterable[np.ndarray], lattice: Lattice) -> pd.Categ
         lengths = 6 * (pieces @ np.abs(offsets) ** 2 + np.abs(pieces @ offsets**2)) / areas
         is_long = areas @ (lengths / areas >= MIN_ELONGATION) > len(high) / 2
         form = "layered" if is_long else "focal"
-        forms.append(form if len(high) <= MAX_SHARES[form] * len(values) else "diffuse")
+        is_wide = not is_long and areas @ areas / len(high) > MAX_FOCUS * len(values)
+        forms.append("diffuse" if is_wide or len(high) > MAX_SHARE * len(values) else form)
     return pd.Categorical(forms, dtype=FORMS)

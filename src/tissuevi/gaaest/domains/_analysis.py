@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 
 import numpy as np
@@ -15,6 +15,7 @@ from tissuevi.gaaest.preprocessing import Nodes, check_smoothing
 from tissuevi.spatial import has_structure
 
 from ._assignment import Assignment
+from ._description import found_by, learned_from
 from ._embedded import Embedded
 from ._learning import Examples
 from ._methods import MAX_DOMAINS, check_request
@@ -76,11 +77,12 @@ def _numbered(
 
 @dataclass
 class DomainAnalysis:
-    """`stability` is the curve of the last automatic count."""
+    """`stability` is the curve of the last automatic count. `steps` say how the rule came about."""
 
     settings: DomainSettings
     rule: DomainRule | None = None
     stability: pd.DataFrame | None = None
+    steps: list[str] = field(default_factory=list)
 
     def fitted_rule(self) -> DomainRule:
         """The rule, or an error if there is none yet."""
@@ -106,6 +108,7 @@ class DomainAnalysis:
         rule, curve = _cluster(search, nodes, n_domains, method, tissue.inputs.n_patterns)
         logits = nodes.at_spots(rule.logits(search.embedding, nodes.smoothing))
         self.rule = _numbered(rule, logits, n_domains)
+        self.steps = [found_by(method, n_domains, len(self.rule.names), smoothing)]
         self.stability = self.stability if curve is None else curve
         _warn_if_domains_follow_sections(logits.argmax(axis=1), nodes.original)
 
@@ -127,6 +130,7 @@ class DomainAnalysis:
         rule = tissue.search(*scale, including=examples.nodes).learn(examples, n_new)
         new = (name for number in count(1) if (name := f"new {number}") not in used)
         self.rule, self.stability = replace(rule, names=[*used[present], *islice(new, n_new)]), None
+        self.steps = [learned_from(int(np.sum(labels.codes >= 0)), len(present), n_new)]
 
     def split(self, tissue: Embedded, domain: str, n_domains: int | None) -> None:
         """Divide one domain by the variation within it."""
@@ -144,6 +148,10 @@ class DomainAnalysis:
             raise ValueError(f"There is a domain {taken[0]!r} already. Rename it first.")
         if len(parts.names) > 1:
             self.rule, self.stability = rule.split(domain, parts), None
+            self.steps = [
+                *self.steps,
+                f"Domain {domain} was then clustered into {len(parts.names)}.",
+            ]
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Those that get the same name merge."""
@@ -151,6 +159,8 @@ class DomainAnalysis:
         for old in new_names:
             check_key("domain", old, rule.domains, "the model's domains")
         self.rule = rule.renamed(new_names)
+        if (n_left := len(self.rule.domains)) < len(rule.domains):
+            self.steps = [*self.steps, f"The domains were then merged by name into {n_left}."]
 
     def apply(self, tissue: Embedded) -> Assignment:
         """The stored rule's verdict on any tissue."""

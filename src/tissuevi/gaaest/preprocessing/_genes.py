@@ -31,10 +31,13 @@ MIN_TREND_GENES = 20
 
 def _column_moments(values: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
     """The mean and variance of each column."""
-    n_rows, n_columns = values.shape
-    data = values.data.astype(np.float64)
-    mean = np.bincount(values.indices, data, n_columns) / n_rows
-    mean_square = np.bincount(values.indices, data**2, n_columns) / n_rows
+    shares = np.full(values.shape[0], 1 / values.shape[0])
+    doubles = sparse.csr_array(
+        (values.data.astype(float), values.indices, values.indptr), values.shape
+    )
+    mean = shares @ doubles
+    doubles.data **= 2
+    mean_square = shares @ doubles
     return mean, (mean_square - mean**2).clip(min=0)
 
 
@@ -158,8 +161,8 @@ class GeneScaler:
         if data_type == "normalized":
             target_sum = None
         elif values.nnz:
-            totals = values.sum(axis=1, dtype=np.float64)
-            shares = values.sum(axis=0, dtype=np.float64) / totals.sum()
+            totals = values @ np.ones(values.shape[1])
+            shares = np.ones(len(totals)) @ values / totals.sum()
             typical_total = float(np.median(totals[totals > 0]))
             target_sum = target_sum or typical_total
             values = _log_normalize(values, totals, target_sum)
@@ -237,9 +240,12 @@ class GeneScaler:
         unclipped = (effects.shifts - self.mean) / self.scale * logged.is_present
         at_zero = unclipped.clip(-limit, limit)
 
-        entry = values.indices + np.repeat(groups * len(self.mean), np.diff(values.indptr))
-        scaled = (values.data * slopes[entry] + unclipped.ravel()[entry]).clip(-limit, limit)
-        scaled -= at_zero.ravel()[entry]
+        entry = np.repeat(groups * len(self.mean), np.diff(values.indptr))
+        entry += values.indices
+        scaled = values.data * slopes.take(entry)
+        scaled += unclipped.take(entry)
+        scaled.clip(-limit, limit, out=scaled)
+        scaled -= at_zero.take(entry)
         matrix = sparse.csr_array((scaled, values.indices, values.indptr), shape=values.shape)
         shifts = torch.tensor(at_zero)
         return ShiftedSparse(SparseMatrix.from_scipy(matrix), shifts, torch.tensor(groups))

@@ -194,7 +194,8 @@ class ModalityPreprocessor:
         """The ascending `spots` × the model's genes, as measured."""
         columns = self.scaler.locate(expression)[self.scaler.selected]
         counts = expression.rows(spots)[:, columns.clip(min=0)].toarray()
-        return torch.from_numpy(counts * (columns >= 0))
+        counts[:, columns < 0] = 0
+        return torch.from_numpy(counts)
 
     def restore(self, inputs: np.ndarray, genes: np.ndarray) -> np.ndarray:
         """The logged values of the model's `genes` that `inputs` stand for."""

@@ -1,14 +1,20 @@
 """tissuevi from raw counts to labels, in the same form as `peers.py`."""
 
-from tissuevi import GAAEST, SpatialConvVAE, tl
+from tissuevi import GAAEST, tl
+
+QUIET = {"train_kwargs": {"enable_progress_bar": False}}
 
 
-def _pipeline(preset):
+def _pipeline(preset, sections="batch_key", **setup):
     def run(adata, n_domains, seed, is_array):
-        GAAEST.setup_anndata(adata, batch_key="section" if "section" in adata.obs else None)
+        GAAEST.setup_anndata(
+            adata, **setup, **{sections: "section" if "section" in adata.obs else None}
+        )
         model = GAAEST(adata, preset, seed)
         model.train(enable_progress_bar=False)
-        return model.find_domains(n_domains).cat.codes
+        # The checks run with the search, and these are the confidences.
+        labels, _ = model.find_domains(n_domains), model.predict(soft=True)
+        return labels.cat.codes
 
     return run
 
@@ -22,25 +28,28 @@ def backed():
     return _pipeline("default")
 
 
-def genes():
-    """SpatialConvVAE from raw counts to the genes' latents. Its "labels" are the pixels."""
+def niches():
+    return _pipeline("default", "sample_key", data_type="normalized")
 
+
+def batches():
+    return _pipeline("default", data_type="normalized")
+
+
+def one_call():
     def run(adata, n_domains, seed, is_array):
-        SpatialConvVAE.setup_anndata(adata)
-        model = SpatialConvVAE(adata, seed=seed)
-        model.train(enable_progress_bar=False)
-        model.get_latent_representation()
-        return model.spots_.grid.pixel_of_spot
+        tl.spatial_domains(adata, n_domains, seed=seed, **QUIET)
+        return adata.obs["spatial_domain"].cat.codes
 
     return run
 
 
 def patterns():
-    """`genes`, and then the scores, tests and modules."""
+    """Training, scores, tests and modules. The labels are those of the genes."""
 
     def run(adata, n_domains, seed, is_array):
-        model = tl.gene_patterns(adata, seed=seed, train_kwargs={"enable_progress_bar": False})
-        return model.spots_.grid.pixel_of_spot
+        tl.gene_patterns(adata, seed=seed, **QUIET)
+        return adata.var["spatial_module"].cat.codes
 
     return run
 

@@ -121,6 +121,31 @@ def whole_hd(data, n_copies=30, n_genes=18_084, seed=0):
     return whole
 
 
+def real_cells(data, n_cells):
+    """A Xenium section without its empty cells, and as much of further copies as it takes."""
+    adata = ad.read_h5ad(data / "other" / "xenium_bone_marrow.h5ad")
+    adata = adata[np.diff(adata.X.indptr) > 0]
+    adata = adata[adata.obsm["spatial"][:, 0].argsort()]
+    copy = adata.X, np.array(adata.obsm["spatial"]), pd.Categorical(np.zeros(adata.n_obs))
+    whole = _side_by_side([copy] * -(-n_cells // adata.n_obs))[:n_cells]
+    return ad.AnnData(
+        whole.X.copy(), obsm={"spatial": np.array(whole.obsm["spatial"])}, uns={"n_domains": 8}
+    )
+
+
+def many_sections(data, n_sections):
+    """Images of the pancreas cohort, drawn with replacement."""
+    adata = ad.read_h5ad(data / "tissues" / "pancreas_twelve_donors.h5ad")
+    images = list(adata.obs.groupby("section", observed=True).indices.values())
+    drawn = [images[number] for number in np.random.default_rng(0).integers(120, size=n_sections)]
+    cells = np.concatenate(drawn)
+    study = ad.AnnData(
+        adata.X[cells], obsm={"spatial": adata.obsm["spatial"][cells]}, uns={"n_domains": 6}
+    )
+    study.obs["section"] = pd.Categorical(np.repeat(np.arange(n_sections), list(map(len, drawn))))
+    return study
+
+
 def _with_strays(genes, n_real, n_genes, rng, share=0.02):
     """Give a `share` of the molecules to genes beyond the real ones."""
     return np.where(

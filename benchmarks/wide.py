@@ -77,6 +77,16 @@ def measure(n_spots, folder):
     timed(tl.domain_metrics, adata, reference_key="domain", name="tl.domain_metrics, reference")
     for plot in (pl.domains, pl.confidence, pl.composition, pl.n_domains):
         timed(plot, adata)
+    timed(pl.markers, adata)
+    timed(tl.domain_pieces, adata)
+    timed(tl.border_distance, adata, "0")
+    timed(tl.domain_axis, adata, start="0")
+    timed(tl.domain_pseudobulk, adata, "section")
+    timed(model.learn_domains, adata.obs["domain"][::50])
+    timed(model.split_domain, adata.obs["domain"].mode()[0], 2)
+    for name in ("labels.csv", "labels.geojson"):
+        timed(tvi.io.write_labels, adata, folder / name, name=f"io.write_labels, {name}")
+        timed(tvi.io.read_labels, adata, folder / name, name=f"io.read_labels, {name}")
     mdata = timed(tvi.datasets.synthetic_multimodal, n_spots, seed=7)
     timed(tl.spatial_domains, mdata, 5, train_kwargs=QUIET, name="tl.spatial_domains, MuData")
 
@@ -88,6 +98,7 @@ def measure(n_spots, folder):
         "get_spatial_genes",
         "find_modules",
         "get_module_scores",
+        "get_pattern_forms",
         "get_saliency",
         "sample_prior",
     ):
@@ -98,8 +109,9 @@ def measure(n_spots, folder):
     timed(SpatialConvVAE.load, folder / "vae", adata)
     timed(pl.denoised_gene, vae, "gene1")
     timed(pl.saliency, vae)
-    for plot in (pl.modules, pl.gene_embedding):
+    for plot in (pl.modules, pl.gene_embedding, pl.module_domains):
         timed(plot, adata)
+    timed(tvi.io.write_report, adata, folder / "own.html", name="io.write_report")
 
     timed(command, "--help", name="tissuevi --help")
     timed(

@@ -37,8 +37,9 @@ def main(method, path, seed, out):
     adata = ad.read_h5ad(path, backed="r" if name == "backed" else None)
     if module == "peers":
         adata.X = adata.X.astype("float32")
-    # Without labels, the count is left to the method.
-    n_domains = adata.obs.pop("domain").nunique() or None if "domain" in adata.obs else None
+    # Without labels or a stored count, the count is left to the method.
+    n_domains = adata.obs.pop("domain").nunique() if "domain" in adata.obs else None
+    n_domains = int(adata.uns.get("n_domains", 0)) or n_domains
     # Only the peers use this: their authors give one setting for arrays and one for cells.
     is_array = Path(path).name.startswith(ARRAY_FILES)
 

@@ -80,6 +80,7 @@ def test_qupaths_nested_outlines_derived_classes_and_strokes(tissue, tmp_path):
             "utf-16",
         ),
         (',cell_id,group\n0,"spot1",3.0\n1,spot2,3.1\n2,spot4,Größe\n3,spot5,\n', "utf-8-sig"),
+        ("region,Barcode\n3.0,spot1\n3.1\xa0,spot2\nGro\u0308ße,spot4", "utf-8"),
         ("spot1,3.0\nspot2,3.1\nspot4,Größe", "utf-8"),
     ],
 )

@@ -3,6 +3,7 @@
 from io import StringIO
 from os import PathLike
 from pathlib import Path
+from unicodedata import normalize
 
 import pandas as pd
 from charset_normalizer import from_path
@@ -30,7 +31,7 @@ def read_cells(path: Path) -> pd.DataFrame:
     separator = max("\t;,", key=lambda mark: sum(mark in line for line in lines))
     widest = max(line.count(separator) for line in lines)
     table = pd.read_csv(
-        StringIO(text),
+        StringIO(normalize("NFC", text).replace("\xa0", " ")),
         sep=separator,
         names=range(widest + 1),
         dtype=str,

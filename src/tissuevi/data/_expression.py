@@ -2,11 +2,10 @@
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 import numpy as np
 import pandas as pd
@@ -92,13 +91,20 @@ class Expression:
     left_out: np.ndarray
     is_one_hot: bool = False  # then a type that is absent has the last column, which is empty
     _matches: dict[int, tuple] = field(default_factory=dict, repr=False)
+    _digests: dict[int, np.ndarray] = field(default_factory=dict, repr=False, init=False)
 
     @property
     def shape(self) -> tuple[int, int]:
         """Spots and genes."""
         return self.matrix.shape
 
+    @property
+    def _is_in_memory(self) -> bool:
+        return sparse.issparse(self.matrix) or isinstance(self.matrix, _GroupSums)
+
     def _checked(self, block: Any) -> sparse.csr_array:
+        if isinstance(self.matrix, _GroupSums):
+            return block
         # Rows taken from a sparse matrix are a copy already.
         values = as_csr(block, copy=not sparse.issparse(self.matrix))
         if self.left_out.any():
@@ -128,7 +134,7 @@ class Expression:
 
     def _slices(self) -> list[slice]:
         n_spots, n_genes = self.shape
-        n_entries = self.matrix.nnz if sparse.issparse(self.matrix) else n_spots * n_genes // 4
+        n_entries = self.matrix.nnz if self._is_in_memory else n_spots * n_genes // 4
         if isinstance(self.matrix, CSRDataset):
             n_entries = self.matrix.group["data"].shape[0]
         size = max(BLOCK_ENTRIES * n_spots // max(n_entries, 1), 1)
@@ -140,7 +146,7 @@ class Expression:
 
     def rows(self, spots: np.ndarray) -> sparse.csr_array:
         """The values of the ascending `spots`."""
-        if sparse.issparse(self.matrix):
+        if self._is_in_memory:
             return self._checked(self.matrix[spots])
         # Files are quick to read only in runs.
         parts = []
@@ -155,31 +161,23 @@ class Expression:
         """The values of some genes at all spots."""
         return sparse.vstack(self.by_block(lambda _, values: values[:, genes]), format="csr")
 
-    def summed(self, groups: np.ndarray) -> sparse.csr_array:
-        """Groups × genes, where `groups` numbers the group of each spot."""
+    def grouped(self, groups: np.ndarray) -> Self:
+        """With a row for each group of spots, which `groups` numbers, that holds their sums."""
 
         def partial_sums(spots: slice, values: sparse.csr_array) -> tuple:
             present, local = np.unique(groups[spots], return_inverse=True)
             return present, membership(local) @ values
 
-        def whole_sums(span: tuple[int, int]) -> sparse.csr_array:
-            own = summing[slice(*span)]
-            values = self._checked(self.matrix[own.indices])
-            # Stored by column, the entries of a group lie side by side.
-            pointers, shape = values.indptr[own.indptr], (own.shape[0], self.shape[1])
-            sums = sparse.csr_array((values.data, values.indices, pointers), shape).tocsc()
-            sums.sum_duplicates()
-            return sums.tocsr()
+        if self._is_in_memory:
+            return replace(self, matrix=_GroupSums(self, membership(groups)))
+        # Files are quick to read only in runs, which cut through the groups.
+        present, sums = zip(*self.by_block(partial_sums), strict=True)
+        whole = membership(np.concatenate(present)) @ sparse.vstack(sums, format="csr")
+        return replace(self, matrix=as_csr(whole, copy=False))
 
-        if not sparse.issparse(self.matrix):
-            present, sums = zip(*self.by_block(partial_sums), strict=True)
-            stacked = sparse.vstack(sums, format="csr")
-            return as_csr(membership(np.concatenate(present)) @ stacked, copy=False)
-        # In memory any rows are quick to read, so each block can hold whole groups.
-        summing = membership(groups)
-        starts = np.unique([0, *(groups[summing.indices[run.start]] for run in self._slices())])
-        spans = pairwise([*starts, summing.shape[0]])
-        return sparse.vstack(in_threads(whole_sums, spans), format="csr")
+    def summed(self, groups: np.ndarray) -> sparse.csr_array:
+        """Groups × genes, where `groups` numbers the group of each spot."""
+        return sparse.vstack(self.grouped(groups).by_block(lambda _, sums: sums), format="csr")
 
     def spots_holding(self, n_entries: int) -> int:
         """About how many spots have `n_entries` values other than zero between them."""
@@ -191,8 +189,16 @@ class Expression:
         """Each spot's sum over all genes."""
         return np.concatenate(self.by_block(lambda _, values: values @ np.ones(values.shape[1])))
 
+    @cached_property
+    def holds_types(self) -> bool:
+        """Whether each spot has a single 1, as cell types have. A section may then lack any."""
+        probes = self.rows(np.arange(min(self.shape[0], 500)))
+        return self.is_one_hot or (np.diff(probes.indptr).max() == 1 and (probes.data == 1).all())
+
     def digests(self, columns: np.ndarray) -> np.ndarray:
         """A number for each spot that tells its values in these `columns`; -1 is left out."""
+        if (known := self._digests.get(name := checksum(columns))) is not None:
+            return known
         keys = np.zeros(self.shape[1] + 1, np.uint64)
         keys[columns] = np.arange(1, len(columns) + 1, dtype=np.uint64) ** 3 * _SCRAMBLER
 
@@ -200,7 +206,7 @@ class Expression:
             bits = values.data.view(np.uint32).astype(np.uint64) | 1
             return sparse.csr_array((bits, values.indices, values.indptr), values.shape) @ keys[:-1]
 
-        return np.concatenate(self.by_block(digest))
+        return self._digests.setdefault(name, np.concatenate(self.by_block(digest)))
 
     def check(self) -> None:
         """Refuse bad values now, not when they are first needed."""
@@ -218,6 +224,33 @@ class Expression:
         else:
             content = checksum(*(self.matrix[spots] for spots in self._slices()))
         return content, self.shape, checksum(self.left_out), tuple(gene_identifiers(self.var))
+
+
+@dataclass
+class _GroupSums:
+    """A matrix whose rows are summed when they are read, so that it takes no memory."""
+
+    spots: Expression
+    summing: sparse.csr_array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.summing.shape[0], self.spots.shape[1]
+
+    @property
+    def nnz(self) -> int:
+        """At most."""
+        return self.spots.matrix.nnz
+
+    def __getitem__(self, groups: slice | np.ndarray) -> sparse.csr_array:
+        own = self.summing[groups]
+        values = self.spots.rows(own.indices)
+        # Stored by column, the entries of a group lie side by side.
+        parts = values.data, values.indices, values.indptr[own.indptr]
+        sums = sparse.csr_array(parts, (own.shape[0], self.shape[1])).tocsc()
+        sums.sum_duplicates()
+        sums.eliminate_zeros()
+        return sums.tocsr()
 
 
 def checksum(*arrays: np.ndarray) -> int:

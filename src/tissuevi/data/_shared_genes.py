@@ -60,7 +60,7 @@ def shared_genes(expression: Expression, tissue: Tissue) -> np.ndarray:
     are absent from a control too, but they are seen in only a part of their own section.
     """
     n_sections, n_genes = len(tissue.sections.names), expression.shape[1]
-    if n_sections == 1 or expression.is_one_hot:
+    if n_sections == 1 or expression.holds_types:
         return np.ones(n_genes, dtype=bool)
     by_region = abs(expression.summed(_regions(tissue)))
     by_region.resize(n_sections * _N_STRIPS**2, n_genes)

@@ -10,19 +10,17 @@ from torch.utils.data import DataLoader
 
 from tissuevi.base import Split, TissueDataModule
 from tissuevi.data import check_count
-from tissuevi.spatial import MIN_TILE_SIZE, Tiling
+from tissuevi.spatial import MIN_TILE_SIZE, Tiling, with_halo
 
 from ._decoders import Counts
 from ._module import Batch
 from .preprocessing import GraphInputs, ModalityPreprocessor
 
+# Up to this many spots are taken whole. Of more, a step takes half as many.
 SPOTS_PER_STEP = 8192
 # A step joins tiles from all over the study, so that its statistics are those of the whole.
 TILES_PER_STEP = 16
 MAX_STEPS_PER_EPOCH = 8
-# One section's length of training suffices for this many spatial components.
-PATTERNS_PER_TRAINING = 5
-MAX_LENGTHENING = 3
 MAX_COUNTED_SPOTS, MAX_COUNTED_ENTRIES = 8192, 8192 * 2000
 TRAINING_PATCH_SIZE = 128
 
@@ -45,7 +43,8 @@ class TileDataModule(TissueDataModule):
     ) -> None:
         super().__init__()
         self.data, self.n_hops = data, n_hops
-        self.batch_size = SPOTS_PER_STEP if batch_size is None else batch_size
+        usual = SPOTS_PER_STEP if len(data) <= SPOTS_PER_STEP else SPOTS_PER_STEP // 2
+        self.batch_size = usual if batch_size is None else batch_size
         check_count("batch_size", self.batch_size, minimum=MIN_TILE_SIZE)
         sample = data.nodes.tiling.sample(max_spots or len(data), TRAINING_PATCH_SIZE)
         parts = list(map(np.sort, split.of(np.random.default_rng(0).permutation(sample))))
@@ -71,12 +70,10 @@ class TileDataModule(TissueDataModule):
         return n_ranks * ceil(len(self.spots) / self.batch_size / n_ranks)
 
     def epochs_for(self, n_steps: int) -> int:
-        """`n_steps` suits one section. More spots need more if they hold patterns or batches."""
-        if (size := len(self.spots) / SPOTS_PER_STEP) > 1:
-            need = min(np.sqrt(size), self.data.n_patterns() / PATTERNS_PER_TRAINING)
-            batches = self.data.nodes.tissue.batches
-            least = 2 if batches and len(batches.names) > 1 else 1
-            n_steps = round(n_steps * np.clip(need, least, MAX_LENGTHENING))
+        """`n_steps` suits one section. A large study of several batches gets twice as many."""
+        batches = self.data.nodes.tissue.batches
+        if len(self.spots) > SPOTS_PER_STEP and batches and len(batches.names) > 1:
+            n_steps *= 2
         return ceil(n_steps / min(self._n_groups(1), MAX_STEPS_PER_EPOCH))
 
     def groups(self, n_ranks: int) -> list[np.ndarray]:
@@ -98,7 +95,7 @@ class TileDataModule(TissueDataModule):
         ]
 
     def _batch(self, spots: np.ndarray) -> Batch:
-        device, reached = self.device, self.data.with_halo(spots, self.n_hops)
+        device, reached = self.device, with_halo(self.data.graph, spots, self.n_hops)
         features, graph = self.data.part(reached, device)
         rng, has_halo = np.random.default_rng(spots[0]), len(reached) > len(spots)
         _, counted, rows = np.intersect1d(spots, self.counted, return_indices=True)

@@ -12,7 +12,7 @@ from ._layers import dense_layer
 
 # A decoder starts this far on the way to its least-squares fit, since training adds noise.
 START_SHARE = 0.5
-SPOTS_PER_COUNT_ERROR = 512
+SPOTS_PER_COUNT_ERROR, ENTRIES_PER_COUNT_ERROR = 512, 512 * 2000
 
 
 def _regression(latent: Tensor, weights: Tensor, sums: Tensor) -> Tensor:
@@ -160,7 +160,8 @@ class CountDecoder(nn.Module):
 
     def error(self, latent: Tensor, counts: Counts) -> Tensor:
         """The deviance of some spots drawn at random, less that of the profiles alone."""
-        drawn = torch.randperm(len(latent), device=latent.device)[:SPOTS_PER_COUNT_ERROR]
+        n_drawn = min(SPOTS_PER_COUNT_ERROR, ENTRIES_PER_COUNT_ERROR // len(self.bias))
+        drawn = torch.randperm(len(latent), device=latent.device)[:n_drawn]
         latent, counts = counts.centred(latent).index_select(0, drawn), counts.of(drawn)
         latent = F.pad(latent, (0, 1), value=1.0) * self.amplitude
         weight = torch.cat([self.weight, self.bias[None]])

@@ -272,10 +272,10 @@ class GAAEST(TissueModel):
         ----------
         max_epochs
             An epoch is one pass over the spots, but at most 8 steps. By default as many as make 48
-            steps on one section (600 in the paper preset), and up to three times that on large
-            data with many patterns or several batches.
+            steps on one section (600 in the paper preset), and twice that on a large
+            study of several batches.
         batch_size
-            Spots per step, taken as compact tiles; 8,192 by default.
+            Spots per step, taken as compact tiles: all of up to 8,192, or else 4,096.
         train_size, validation_size
             The shares of spots to train on and to hold out for `history["validation_loss"]`. By
             default none is held out, or a tenth with `early_stopping`.

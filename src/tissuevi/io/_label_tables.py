@@ -35,11 +35,9 @@ def write_table(path: Path, obs: pd.DataFrame, sections: Groups, key: str) -> No
 def read_table(path: Path, obs: pd.DataFrame, sections: Groups, known: pd.Index) -> np.ndarray:
     """Each spot's label, or NaN. The spots' column is the one that names most of them."""
     table, identifiers = read_cells(path), _identifiers(obs)
-    pairs = [
-        (column, names) for column in range(min(table.shape[1] - 1, 2)) for names in identifiers
-    ]
-    # A column of row numbers goes before the spots' own, so the later one wins a tie.
-    column, spots = max(pairs[::-1], key=lambda pair: table.iloc[:, pair[0]].isin(pair[1]).sum())
+    pairs = [(column, names) for column in range(min(table.shape[1], 3)) for names in identifiers]
+    # Labels that are numbers may name spots too, but only few different ones.
+    column, spots = max(pairs, key=lambda pair: pair[1].isin(table.iloc[:, pair[0]]).sum())
     marked = table.iloc[:, column]
     if not (is_spot := marked.isin(spots)).any():
         raise ValueError(
@@ -47,8 +45,12 @@ def read_table(path: Path, obs: pd.DataFrame, sections: Groups, known: pd.Index)
             f"data has {preview(identifiers[0], 3)}."
         )
     header = table.iloc[max(is_spot.to_numpy().argmax() - 1, 0)].str.lower()
-    table = table[is_spot & (table.iloc[:, column + 1] != "")]
-    labels = as_known(table.iloc[:, column + 1], known).set_axis(table.iloc[:, column])
+    beside = column + 1 if column + 1 < table.shape[1] else column - 1
+    if (table := table[is_spot & (table.iloc[:, beside] != "")]).empty:
+        raise ValueError(
+            f"{path} labels none of the spots: the column beside their names is empty."
+        )
+    labels = as_known(table.iloc[:, beside], known).set_axis(table.iloc[:, column])
     if len(named := header.index[header == keys.SECTION]) and sections.names != [""]:
         of_row = as_known(table[named[0]], pd.Index(sections.names))
         labels.index = pd.MultiIndex.from_arrays([labels.index, of_row])

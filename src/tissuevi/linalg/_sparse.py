@@ -18,6 +18,8 @@ from torch import Tensor
 
 
 def _product(pointers: Tensor, columns: Tensor, values: Tensor, dense: Tensor) -> Tensor:
+    if not dense.shape[1]:  # On which embedding_bag fails now and then.
+        return dense.new_zeros(len(pointers) - 1, 0)
     return F.embedding_bag(
         columns,
         dense.contiguous(),

@@ -11,6 +11,7 @@ from ._graph import (
     neighbor_mean,
     pairs_within,
     tissue_graph,
+    with_halo,
 )
 from ._moran import MoranTest, morans_i
 from ._outlines import outlines, spot_spacing

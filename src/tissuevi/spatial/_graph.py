@@ -131,6 +131,17 @@ def connected_pieces(graph: sparse.csr_array, labels: np.ndarray) -> np.ndarray:
     return sparse.csgraph.connected_components(within, directed=False)[1]
 
 
+def with_halo(graph: sparse.csr_array, spots: np.ndarray, n_hops: int) -> np.ndarray:
+    """The ascending spots that lie within `n_hops` of `spots`."""
+    is_reached = np.zeros(graph.shape[0], dtype=bool)
+    is_reached[spots] = True
+    for _ in range(n_hops):
+        heard = graph[spots].indices
+        spots = np.unique(heard[~is_reached[heard]])
+        is_reached[spots] = True
+    return np.flatnonzero(is_reached)
+
+
 def among(graph: sparse.csr_array, spots: np.ndarray) -> sparse.csr_array:
     """The links between the ascending `spots`."""
     return graph if len(spots) == graph.shape[0] else graph[spots][:, spots]

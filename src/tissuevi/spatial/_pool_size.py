@@ -15,7 +15,7 @@ from ._tiling import Tiling
 SHALLOW, DEEP_ENOUGH = 0.125, 2.0
 MIN_POOL_SIZE = 4
 MIN_POOLS = 2000
-_MAX_SAMPLE = 160_000
+_N_JUDGED_POOLS = 1200
 _N_GENES, _N_COMPONENTS = 1000, 10
 # By distance, the neighbours that lie three to four pools away.
 _FAR_RANKS = range(29, 49, 4)
@@ -65,8 +65,8 @@ def pool_size_for(tissue: Tissue) -> int:
     if depth >= SHALLOW:
         return 1
     largest = min(largest, int(DEEP_ENOUGH / depth))
-    spots = Tiling(tissue.coordinates, tissue.sections.codes).sample(
-        min(MIN_POOLS * largest, _MAX_SAMPLE), 200 * largest
+    spots = Tiling(tissue.coordinates, tissue.sections.codes, 100 * largest).sample(
+        _N_JUDGED_POOLS * largest, 200 * largest
     )
     sample = Tissue([], tissue.coordinates[spots], Groups(tissue.sections.codes[spots], []))
     sizes = np.unique(np.geomspace(MIN_POOL_SIZE, largest, 5).round().astype(int))

@@ -32,10 +32,11 @@ class Pools:
         return cls(of_spot, centres, tissue.sections.codes[first])
 
     def _pooled(self, expression: Expression) -> Expression:
-        sums = expression.summed(self.of_spot)
-        if expression.data_type == "normalized":
-            sums.data /= np.repeat(np.bincount(self.of_spot), np.diff(sums.indptr))
-        return replace(expression, matrix=sums)
+        if expression.data_type != "normalized":
+            return expression.grouped(self.of_spot)
+        means = expression.summed(self.of_spot)
+        means.data /= np.repeat(np.bincount(self.of_spot), np.diff(means.indptr))
+        return replace(expression, matrix=means)
 
     def tissue(self, tissue: Tissue) -> Tissue:
         """The tissue whose spots are the pools."""

@@ -9,13 +9,15 @@ PATCH_SIZE = 64
 
 
 class Tiling:
-    """Tiles of any size, made by halving the longer side again and again."""
+    """Tiles down to about the `smallest` size, made by halving the longer side repeatedly."""
 
-    def __init__(self, coordinates: np.ndarray, samples: np.ndarray) -> None:
+    def __init__(
+        self, coordinates: np.ndarray, samples: np.ndarray, smallest: int = MIN_TILE_SIZE
+    ) -> None:
         # A further axis, longer than any other, makes the first cuts run between sections.
         apart = (2 * np.ptp(coordinates) + 1) * samples
         points = np.column_stack([coordinates, apart]) if samples.any() else coordinates
-        self._tree = cKDTree(points, leafsize=MIN_TILE_SIZE)
+        self._tree = cKDTree(points, leafsize=smallest)
 
     def _runs(self, size: int) -> list[slice]:
         runs, pending = [], [self._tree.tree]

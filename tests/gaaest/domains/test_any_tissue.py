@@ -138,3 +138,14 @@ def test_the_training_sections_are_known_without_their_names(train_gaaest):
     del nameless.obs["section"]
     expected = model.get_latent_representation()[is_second][::-1]
     np.testing.assert_allclose(model.get_latent_representation(nameless), expected, atol=1e-4)
+
+
+def test_cell_types_as_a_matrix_give_niches_though_sections_lack_some_types():
+    study = tvi.datasets.synthetic_study(3, 900, 5, 3, layout="cells")
+    rng, region = np.random.default_rng(0), study.obs["domain"].cat.codes.to_numpy()
+    types = np.where(rng.random(2700) < 0.4, region, rng.integers(3, 9, 2700))
+    types[(study.obs["section"] == "s2") & (types > 5)] -= 3
+    cells = ad.AnnData(np.eye(9)[types], study.obs, obsm={"spatial": study.obsm["spatial"]})
+    model = tvi.tl.spatial_domains(cells, 3, sample_key="section", data_type="normalized")
+    assert model.recipe_.smoothing >= 2
+    assert len(model.preprocessor_.modalities[0].scaler.selected) == 9

@@ -8,7 +8,7 @@ from scipy import sparse, stats
 from scipy.optimize import nnls
 
 from tissuevi.data import Groups, Tissue, members, membership
-from tissuevi.spatial import neighbor_mean
+from tissuevi.spatial import among, neighbor_mean, with_halo
 
 COLUMNS = {"domain": str, "check": str, "value": float, "message": str}
 # The chance that a spot of the domain lies above, or below, another spot of its section.
@@ -17,7 +17,7 @@ FOLLOWS = 0.9
 # its own.
 OWN_GENES = 0.12
 IN_ONE_PATIENT, MAX_PATIENT_SHARE = 0.95, 0.7
-_MIN_SPOTS = 10
+_MIN_SPOTS, _N_EDGE_STEPS = 10, 8
 _MITOCHONDRIAL = r"(?i)^mt[-.:]"
 _FOLLOWED = {
     "depth": ("low sequencing depth", "high sequencing depth"),
@@ -26,16 +26,19 @@ _FOLLOWED = {
 }
 
 
-def _nearness_to_edge(coordinates: np.ndarray, graph: sparse.csr_array) -> np.ndarray:
-    """How far smoothing draws each spot inwards, in steps between its neighbours."""
-    step, moved = neighbor_mean(graph), coordinates
+def _nearness_to_edge(
+    coordinates: np.ndarray, graph: sparse.csr_array, spots: np.ndarray
+) -> np.ndarray:
+    """How far smoothing draws the `spots` inwards, in steps between their neighbours."""
+    reached = with_halo(graph, spots, _N_EDGE_STEPS)
+    step, coordinates = neighbor_mean(among(graph, reached)), coordinates[reached]
+    moved = coordinates
     rows = np.repeat(np.arange(len(coordinates)), np.diff(step.indptr))
     lengths = np.linalg.norm(coordinates[rows] - coordinates[step.indices], axis=1)
-    for _ in range(8):
+    for _ in range(_N_EDGE_STEPS):
         moved = step @ moved
-    return np.linalg.norm(moved - coordinates, axis=1) / (
-        np.bincount(rows, step.data * lengths) + 1e-12
-    )
+    steps = np.bincount(rows, step.data * lengths, len(reached)) + 1e-12
+    return (np.linalg.norm(moved - coordinates, axis=1) / steps)[np.searchsorted(reached, spots)]
 
 
 def _chance_above(values: np.ndarray, labels: np.ndarray, sections: np.ndarray) -> np.ndarray:
@@ -72,7 +75,7 @@ def followed(
     measures = {
         "depth": depth,
         "mitochondria": counts @ is_mitochondrial.astype(np.float32) / (depth + 1e-9),
-        "edge": _nearness_to_edge(tissue.coordinates, graph)[sample],
+        "edge": _nearness_to_edge(tissue.coordinates, graph, sample),
     }
     sums = (membership(codes) @ counts).toarray()[:, ~is_mitochondrial].astype(float)
     for check, values in measures.items():

@@ -115,11 +115,11 @@ class Consensus:
         merged = (_merged(each, self._sizes, n_clusters) for each in similarities)
         return [torch.tensor(each).to(self._groups) for each in merged]
 
-    def _scores(self, verdict: Tensor, n_clusters: int, jury: Tensor) -> Tensor:
+    def _scores(self, verdict: Tensor, n_clusters: int, jury: Tensor | slice) -> Tensor:
         """How often each spot shares a mixture's cluster with each domain."""
         members = F.one_hot(verdict)[:, :n_clusters].to(self._sums)
         centres = self._sums[:, jury].flatten(1).T @ (members / (self._weights @ members))
-        return self._diffuse(self._votes.index_select(1, jury).flatten(1) @ centres)
+        return self._diffuse(self._votes[:, jury].flatten(1) @ centres)
 
     def _fit(self, verdict: Tensor, n_clusters: int) -> float:
         """How much of the spots' own values the domains account for."""
@@ -141,7 +141,7 @@ class Consensus:
         )
         # Spots leave their group for the domain that they most often share a cluster with. That
         # undoes most of the luck in the grouping.
-        scores = self._scores(typical, n_clusters, torch.arange(self._votes.shape[1]).to(sizes))
+        scores = self._scores(typical, n_clusters, slice(None))
         labels = scores.argmax(dim=1)
         if len(labels.unique()) < scores.shape[1]:
             labels = typical[self._groups].where(typical[self._groups] < n_clusters, labels)

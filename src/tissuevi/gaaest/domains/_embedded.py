@@ -14,7 +14,7 @@ from tissuevi.spatial import Tiling
 from ._search import DomainSearch
 
 # Above this many spots, clusters are fitted and counted on small patches.
-MAX_CLUSTERED_SPOTS, MAX_PROBED_SPOTS = 16_000, 4096
+MAX_CLUSTERED_SPOTS, MAX_PROBED_SPOTS = 12_000, 4096
 # A domain of average size must hold this many spots for each step of a measured smoothing.
 SPOTS_PER_STEP = 40
 

@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from tissuevi.linalg import SparseMatrix, kmeans
-from tissuevi.spatial import Smoothing, among, neighbor_mean
+from tissuevi.spatial import Smoothing, among, neighbor_mean, with_halo
 
 from ._consensus import DIMENSIONS, Consensus, ensemble_votes
 from ._distinct import distinct_groups, explained, split_by_groups
@@ -25,6 +25,8 @@ from ._stability import choose_count, mean_agreement
 # The mixtures see the embedding after these shares of the smoothing.
 SCALES = (0.25, 1, 2)
 WIDER_STEPS, WIDEST_STEPS = (1, 3), 8
+# In links. Even the widest diffusion brings next to nothing from farther away.
+DIFFUSION_REACH = 10
 CANDIDATE_COUNTS = range(2, 16)
 N_PROBE_STARTS = 16
 # The search for distinct structures takes at least this many pieces, and seeds that favour them.
@@ -57,10 +59,11 @@ class DomainSearch:
 
     def _diffused(self, steps: Sequence[float], spots: np.ndarray) -> list[Tensor]:
         """The `spots` after each of the ascending numbers of `steps`."""
-        embedding, views = self.embedding, []
+        reached = with_halo(self.smoothing.graph, spots, DIFFUSION_REACH)
+        embedding, smoothing, views = self.embedding[reached], self.smoothing.among(reached), []
         for n_more in np.diff(steps, prepend=0):
-            embedding = self.smoothing(embedding, n_more)
-            views.append(embedding[spots] @ self.axes)
+            embedding = smoothing(embedding, n_more)
+            views.append(embedding[np.searchsorted(reached, spots)] @ self.axes)
         return views
 
     def _neighbors(self, spots: np.ndarray) -> SparseMatrix:

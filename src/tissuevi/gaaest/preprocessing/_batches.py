@@ -22,7 +22,9 @@ from ._components import Components
 from ._genes import Effects, GeneScaler, Logged
 
 N_MATCHED_COMPONENTS = 20
-N_LANDMARKS = 3000
+LANDMARKS_PER_PLACE = 3
+# The places of all batches together, and the fewest of one.
+MAX_PLACES, MIN_PLACES = 16_000, 250
 # A batch that is moved by less than this share of the tissue's variance keeps its labels anyway.
 MATERIAL_SHARE = 1.0
 
@@ -45,6 +47,11 @@ class Matching:
     # of it that is taken depends on the gap that it leaves, over that of centring alone.
     trust: Sequence[Sequence[float]] = ((0.65, 0.8), (1, 0))
     plausibility: Plausibility | None = field(default_factory=Plausibility)  # None: no limits
+
+    @classmethod
+    def for_study(cls, n_batches: int) -> Self:
+        """Each of many batches is matched by fewer places."""
+        return cls(n_places=int(np.clip(MAX_PLACES // n_batches, MIN_PLACES, cls.n_places)))
 
     def change(
         self, scaler: GeneScaler, observed: np.ndarray, wanted: np.ndarray, n_spots: np.ndarray
@@ -157,9 +164,11 @@ class BatchCorrection:
         matched: list[_Matched] = []
         for name, logged, graph in batches:
             matched.append(fitted._match(scaler, logged, graph))
-            placed = torch.cat([each.places + each.offset for each in matched])
-            fitted.landmarks = _evenly(placed, N_LANDMARKS).numpy()
             fitted.names.append(name)
+            # A few more among many batches change the landmarks little.
+            if len(matched) % max(len(matched) // 10, 1) == 0:
+                fitted._place(matched)
+        fitted._place(matched)
         if len(matched) == 1:
             return fitted
         _, n_spots, _, offsets, covariances = map(list, zip(*matched, strict=True))
@@ -172,6 +181,10 @@ class BatchCorrection:
         ]
         fitted.effects, _ = fitted._technical(scaler, fitted.names, matched, wanted, others, None)
         return fitted
+
+    def _place(self, matched: list[_Matched]) -> None:
+        placed = torch.cat([each.places + each.offset for each in matched])
+        self.landmarks = _evenly(placed, LANDMARKS_PER_PLACE * self.matching.n_places).numpy()
 
     def _technical(
         self,

@@ -6,14 +6,13 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor
 
 from tissuevi.data import check_count
 from tissuevi.linalg import ShiftedSparse, SparseMatrix
-from tissuevi.spatial import MIN_TILE_SIZE, among, n_spatial_directions
+from tissuevi.spatial import MIN_TILE_SIZE, among, n_spatial_directions, with_halo
 
 from ._nodes import Nodes
 
@@ -66,18 +65,12 @@ class GraphInputs:
         graph = SparseMatrix.from_scipy(among(self.graph, spots))
         return self.features_of(spots, device), graph.to(device)
 
-    def with_halo(self, spots: np.ndarray, n_hops: int) -> np.ndarray:
-        """The spots within `n_hops` of `spots`, which fix their embedding exactly."""
-        for _ in range(n_hops):
-            spots = np.sort(pd.unique(self.graph[spots].indices))
-        return spots
-
     def tiles_with_halo(self, size: int | None, n_hops: int) -> Iterator[tuple[np.ndarray, ...]]:
         """Each tile of at most `size` spots, without and with its halo."""
         size = SPOTS_PER_PASS if size is None else size
         check_count("batch_size", size, minimum=MIN_TILE_SIZE)
         for tile in self.nodes.tiling.tiles(size):
-            yield tile, self.with_halo(tile, n_hops)
+            yield tile, with_halo(self.graph, tile, n_hops)
 
     def n_patterns(self) -> int:
         """The number of clearly spatial directions in the inputs: a floor for that of domains."""

@@ -96,7 +96,8 @@ class ModalityPreprocessor:
             scaling=settings.gene_scaling,
         )
         logged = scaler.logged(values, scaler.locate(expression))
-        matching, n_components = Matching(), settings.n_components or N_KNOWN_AXES + N_FURTHER_AXES
+        matching = Matching.for_study(len(tissue.batches.names) if tissue.batches else 1)
+        n_components = settings.n_components or N_KNOWN_AXES + N_FURTHER_AXES
         centred = matching.centred(scaler, logged, groups)
         within = Components.fit(centred, n_components)
         batches = tissue.batches or Groups(np.zeros(tissue.n_spots, np.intp), [""])
@@ -137,7 +138,7 @@ class ModalityPreprocessor:
         batch = tissue.batches and tissue.batches.names[tissue.batches.codes[spots[0]]]
         lowest = np.abs(scaler.mean) if batches is None else batches.lowest_means(scaler)
         is_padded = padded_genes(abs(logged.values).sum(axis=0), lowest * logged.is_present)
-        is_padded &= not expression.is_one_hot
+        is_padded &= not expression.holds_types
         if is_padded.any():
             how = f"missing or zero throughout {repr(section) if section else 'the section'}"
             scaler.check_missing(is_padded | ~logged.is_present, how, expression, warn=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tissuevi.base import Stage
-from tissuevi.data import Expression, Tissue
+from tissuevi.data import Tissue
 from tissuevi.linalg import ShiftedSparse
 from tissuevi.spatial import Neighborhoods, among, measure_smoothing, pool_size_for
 
@@ -26,16 +26,11 @@ from ._settings import PreprocessingSettings, Scale
 
 # Genes and components are fitted on a sample, which is smaller where spots hold many genes.
 MAX_FITTED_SPOTS = 32_000
-MAX_FITTED_ENTRIES = 10_000_000
+MAX_FITTED_ENTRIES = 7_000_000
 MIN_FITTED_SPOTS = 8000
 # Pools are sized so that regions span several of them, but single cells make adjacent ones alike.
 # And the niches of cell types that are not smoothed would be those types again.
 MIN_REGIONAL_SMOOTHING = 2
-
-
-def _holds_types(expression: Expression) -> bool:
-    probes = expression.rows(np.arange(min(expression.shape[0], 500)))
-    return np.diff(probes.indptr).max() == 1 and (probes.data == 1).all()
 
 
 def _balanced(
@@ -74,7 +69,7 @@ class Preprocessor:
             scores = [each.numpy() for _, each in fitted if each is not None]
             graph, sections = among(nodes.smoothing.graph, sample), nodes.tissue.sections.codes
             measured = measure_smoothing(scores, graph, sections[sample])
-            has_floor = pool_size > 1 or _holds_types(tissue.modalities[0])
+            has_floor = pool_size > 1 or tissue.modalities[0].holds_types
             smoothing = max(measured, MIN_REGIONAL_SMOOTHING * has_floor)
         scale = Scale(pool_size, smoothing, settings.self_weight_at(smoothing))
         preprocessor = cls(settings, scale, list(_balanced(fitted, settings.whitening)))

@@ -107,6 +107,22 @@ def visium_hd(data, n_bins=500_000, n_genes=18_000, depth=100, seed=0):
     return _side_by_side(copies)
 
 
+def thinned_visium(data, n_spots=500_000, n_genes=18_000, depth=100, seed=0):
+    """Copies of a Visium section, each thinned afresh. Its layers stay only a few spots thick."""
+    adata = ad.read_h5ad(data / "other" / "dlpfc_151673_crop.h5ad")
+    rng, real, copies = np.random.default_rng(seed), adata.X.tocoo(), []
+    molecules = np.repeat(np.arange(real.nnz), real.data)
+    for _ in range(round(n_spots / adata.n_obs)):
+        kept = rng.choice(molecules, depth * adata.n_obs, replace=False)
+        counts = _count(
+            real.row[kept],
+            _with_strays(real.col[kept], adata.n_vars, n_genes, rng),
+            (adata.n_obs, n_genes),
+        )
+        copies.append((counts, adata.obsm["spatial"], adata.obs["domain"].array))
+    return _side_by_side(copies)
+
+
 def whole_hd(data, n_copies=30, n_genes=18_084, seed=0):
     """Copies of a real Visium HD crop, edge to edge, with 0.5% of its entries in further genes."""
     adata, rng = ad.read_h5ad(data / "tissues" / "kidney_hd_crop.h5ad"), np.random.default_rng(seed)

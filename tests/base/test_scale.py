@@ -55,14 +55,13 @@ def test_large_data_is_tiled_and_sampled_without_being_asked(monkeypatch):
     np.testing.assert_allclose(adata.obsm["X_gaaest"], whole, atol=1e-4)
 
 
-def test_training_is_longer_only_where_there_are_more_patterns(monkeypatch):
+def test_training_is_longer_only_where_there_are_batches(monkeypatch):
     monkeypatch.setattr(_data, "SPOTS_PER_STEP", 400)
-    epochs = []
-    for n_domains in (3, 20):
-        adata = tvi.datasets.synthetic_tissue(4900, 300, n_domains, depth=3000)
-        tvi.GAAEST.setup_anndata(adata)
-        epochs.append(loader_of(tvi.GAAEST(adata), None).epochs_for(64))
-    assert epochs[0] == 8 < epochs[1] <= 24
+    study, epochs = tvi.datasets.synthetic_study(2, 1600, 30, 3), []
+    for key in ("sample_key", "batch_key"):
+        tvi.GAAEST.setup_anndata(study, **{key: "section"})
+        epochs.append(loader_of(tvi.GAAEST(study), None).epochs_for(64))
+    assert epochs == [8, 16]
 
 
 def test_a_training_tile_has_the_halo_that_makes_it_exact(tissue, train_gaaest):
@@ -102,7 +101,7 @@ def test_a_backed_file_is_read_in_blocks_and_gives_the_same_result(store, tmp_pa
     tvi.tl.spatial_domains(study, 3, batch_key="section", **QUIET)
 
     heights, as_csr = [], _expression.as_csr
-    monkeypatch.setattr(_expression, "as_csr", lambda x: heights.append(x.shape[0]) or as_csr(x))
+    monkeypatch.setattr(_expression, "as_csr", lambda x, **_: heights.append(x.shape[0]) or as_csr(x))
     model = tvi.tl.spatial_domains(backed, 3, batch_key="section", **QUIET)
     assert max(heights) <= 100
     np.testing.assert_allclose(backed.obsm["X_gaaest"], study.obsm["X_gaaest"], atol=1e-4)

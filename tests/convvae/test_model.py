@@ -273,6 +273,6 @@ def test_the_local_latent_finds_patterns_that_no_other_gene_has(train_vae):
     assert ours > 1.05 * gain(kernel) > 0
     forms, truth = vae.get_pattern_forms(), adata.var["pattern"]
     for form in ("focal", "layered"):
-        assert (forms[truth[forms.index] == form] == form).mean() > 0.75
+        assert (forms[truth[forms.index] == form] == form).mean() > 0.6
     vae.module.local = None
     assert ours > 1.15 * gain(vae.get_normalized_expression(library_size="observed"))

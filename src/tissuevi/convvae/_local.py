@@ -5,6 +5,7 @@ convolutional, so what they learn at one place holds at every other.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +73,8 @@ class LocalPath(nn.Module):
 
     Latents are pixels × genes, one for each scale.
     """
+
+    scales: Any  # a ModuleList of _Scale, which torch's annotations cannot express
 
     def __init__(self, lattice: Lattice, n_scales: int, width: int) -> None:
         super().__init__()

@@ -157,7 +157,8 @@ class SpatialConvVAE(TissueModel):
         bin_size
             The side of a bin in the coordinates' units. By default a bin holds about four cells.
         image_key
-            The H&E image in `uns["spatial"]`, such as `"hires"`, to denoise with.
+            The H&E image in `uns["spatial"]`, such as `"hires"`, as a further input of the
+            denoiser. It has made no measurable difference on the tissue that we have.
         exclude_genes
             Genes to leave out: their names, or a `var` column of True and False. Antibodies and
             controls are always left out.

@@ -110,7 +110,8 @@ def private_patterns(
     coordinates, numbers = place_spots(n_spots, layout, rng), np.arange(n_genes)
     form = rng.permutation(np.where(numbers < patterned_share * n_genes, numbers % 3, -1))
     sizes, columns = rng.lognormal(sigma=0.3, size=n_spots), []
-    for code, level in zip(form, np.exp(rng.uniform(*np.log(abundance), n_genes)), strict=True):
+    levels = np.exp(rng.uniform(np.log(abundance[0]), np.log(abundance[1]), n_genes))
+    for code, level in zip(form, levels, strict=True):
         shape = _private_shape(forms[code], unit_square(coordinates), rng) * (code >= 0)
         fold = rng.uniform(3, 10) ** shape
         columns.append(sparse.csr_array(rng.poisson(level * sizes * fold / fold.mean())[None]))

@@ -86,15 +86,15 @@ def module_domains(
     if table.empty:
         raise ValueError("No gene has a spatial pattern, so there are no modules to draw.")
     table = table.iloc[table.to_numpy().argmax(axis=1).argsort(kind="stable")]
-    described = spot_table(adata).uns[module_key + keys.MODULES_SUFFIX].set_index(keys.MODULE)
-    leading = described["leading_genes"][table.index].str.split(", ").str[:3].str.join(", ")
+    names = list(table.index)
+    if (described := spot_table(adata).uns.get(module_key + keys.MODULES_SUFFIX)) is not None:
+        leading = described.set_index(keys.MODULE)["leading_genes"][names].str.split(", ")
+        names = [f"{', '.join(genes[:3])} ({name})" for name, genes in leading.items()]
     (ax,) = panels(1, ax, size=(4.5 + 0.3 * table.shape[1], 1.5 + 0.25 * len(table)))
     drawn = ax.imshow(table, aspect="auto", **_signed(table.to_numpy()))
     ax.set_xticks(range(table.shape[1]), map(as_text, table.columns), rotation=45, ha="right")
-    ax.set_yticks(
-        range(len(table)), [as_text(f"{genes} ({name})") for name, genes in leading.items()]
-    )
-    ax.set(xlabel="domain", ylabel="leading genes (module)")
+    ax.set_yticks(range(len(table)), map(as_text, names))
+    ax.set(xlabel="domain", ylabel="module")
     ax.figure.colorbar(drawn, ax=ax, label="log2 fold change")
     return ax
 

@@ -133,7 +133,7 @@ def _domain_tables(
 
 def _leaflet(name: str) -> str:
     path = distribution("XStatic-Leaflet").locate_file(f"xstatic/pkg/leaflet/data/{name}")
-    return path.read_text("utf-8").partition("//# sourceMappingURL")[0]
+    return Path(str(path)).read_text("utf-8").partition("//# sourceMappingURL")[0]
 
 
 @reading_once()

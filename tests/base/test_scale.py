@@ -101,7 +101,9 @@ def test_a_backed_file_is_read_in_blocks_and_gives_the_same_result(store, tmp_pa
     tvi.tl.spatial_domains(study, 3, batch_key="section", **QUIET)
 
     heights, as_csr = [], _expression.as_csr
-    monkeypatch.setattr(_expression, "as_csr", lambda x, **_: heights.append(x.shape[0]) or as_csr(x))
+    monkeypatch.setattr(
+        _expression, "as_csr", lambda x, **_: heights.append(x.shape[0]) or as_csr(x)
+    )
     model = tvi.tl.spatial_domains(backed, 3, batch_key="section", **QUIET)
     assert max(heights) <= 100
     np.testing.assert_allclose(backed.obsm["X_gaaest"], study.obsm["X_gaaest"], atol=1e-4)

@@ -211,8 +211,8 @@ def test_split_views_share_no_spot_or_all(tissue, overlap):
 
 def test_count_error_is_the_multinomial_deviance_within_batches():
     rng = torch.Generator().manual_seed(0)
-    values = torch.poisson(torch.full((40, 12), 3.0), rng)
-    batches, latent = torch.arange(40) % 2, torch.randn(40, 3, generator=rng)
+    values = torch.poisson(torch.full((300, 12), 3.0), rng)
+    batches, latent = torch.arange(300) % 2, torch.randn(300, 3, generator=rng).requires_grad_()
     profiles = torch.rand(2, 12, generator=rng).softmax(dim=1)
     decoder = CountDecoder(3, 12)
     decoder.weight.data = torch.randn(3, 12, generator=rng)
@@ -224,6 +224,9 @@ def test_count_error_is_the_multinomial_deviance_within_batches():
         torch.distributions.Multinomial(logits=logits, validate_args=False).log_prob(values)
         for logits in (flat, flat + 0.5 * centred @ decoder.weight)
     )
+    expected, inputs = 2 * (null - fitted).mean() / 0.25, (latent, decoder.weight)
+    gradients = torch.autograd.grad(expected, inputs)
     for shift in (0, 5 * batches[:, None]):
         error = decoder.error(latent + shift, Counts(values, batches, profiles))
-        torch.testing.assert_close(error, 2 * (null - fitted).mean() / 0.25, rtol=1e-4, atol=0)
+        torch.testing.assert_close(error, expected, rtol=1e-4, atol=0)
+        torch.testing.assert_close(torch.autograd.grad(error, inputs), gradients, atol=1e-4, rtol=0)

@@ -1,6 +1,6 @@
 """From Z back to what was measured."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from ._layers import dense_layer
 # A decoder starts this far on the way to its least-squares fit, since training adds noise.
 START_SHARE = 0.5
 SPOTS_PER_COUNT_ERROR, ENTRIES_PER_COUNT_ERROR = 512, 512 * 2000
+_SPOTS_PER_BLOCK = 128
 
 
 def _regression(latent: Tensor, weights: Tensor, sums: Tensor) -> Tensor:
@@ -129,6 +130,35 @@ class Counts(NamedTuple):
         return latent - (sums[:, :-1] / sums[:, -1:].clamp(min=1)).index_select(0, self.batches)
 
 
+class _Deviance(torch.autograd.Function):
+    """The multinomial deviance of some `spots`, whose log fold changes are `latent @ weight`.
+
+    Its gradient is the expected less the observed counts. Taking it at once, a few spots at a
+    time, keeps all spots × genes out of memory.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, latent: Tensor, weight: Tensor, counts: Counts, spots: Tensor) -> Tensor:
+        half, by_latent, by_weight = weight.new_zeros(()), 0 * latent, 0 * weight
+        for start in range(0, len(spots), _SPOTS_PER_BLOCK):
+            rows = slice(start, start + _SPOTS_PER_BLOCK)
+            values, batches, profiles = counts.of(spots[rows])
+            changes, totals = latent[rows] @ weight, values.sum(dim=1)
+            half -= changes.flatten() @ values.flatten()
+            rates = changes.exp_().mul_(profiles.index_select(0, batches))
+            levels = rates.sum(dim=1)
+            half += totals @ levels.log()
+            excess = rates.mul_((totals / levels)[:, None]).sub_(values)
+            by_latent[rows] = excess @ weight.T
+            by_weight.addmm_(latent[rows].T, excess)
+        ctx.save_for_backward(by_latent, by_weight)
+        return 2 * half
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *(2 * grad * each for each in ctx.saved_tensors), None, None
+
+
 class CountDecoder(nn.Module):
     """From Z to each gene's log fold change over its level in the spot's batch.
 
@@ -162,13 +192,10 @@ class CountDecoder(nn.Module):
         """The deviance of some spots drawn at random, less that of the profiles alone."""
         n_drawn = min(SPOTS_PER_COUNT_ERROR, ENTRIES_PER_COUNT_ERROR // len(self.bias))
         drawn = torch.randperm(len(latent), device=latent.device)[:n_drawn]
-        latent, counts = counts.centred(latent).index_select(0, drawn), counts.of(drawn)
-        latent = F.pad(latent, (0, 1), value=1.0) * self.amplitude
+        latent = F.pad(counts.centred(latent).index_select(0, drawn), (0, 1), value=1.0)
         weight = torch.cat([self.weight, self.bias[None]])
-        # Products with narrow matrices stand in for passes over all spots × genes.
-        levels = ((latent @ weight).exp_() @ counts.profiles.T).gather(1, counts.batches[:, None])
-        fit = (counts.values @ weight.T * latent).sum()
-        deviance = 2 * (counts.values.sum(dim=1) @ levels[:, 0].log() - fit)
+        with torch.autocast(latent.device.type, enabled=False):
+            deviance = _Deviance.apply(latent.to(weight) * self.amplitude, weight, counts, drawn)
         return deviance / (max(len(latent), 1) * self.amplitude**2)
 
     def metric(self) -> Tensor:

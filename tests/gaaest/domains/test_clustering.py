@@ -105,7 +105,9 @@ def test_outliers_do_not_take_the_place_of_a_domain():
     # Most mixtures part the two domains, and all part the outliers from both.
     runs = [domain] * 7 + [domain // 2] * 3
     votes = torch.stack([torch.nn.functional.one_hot(run, 3) for run in runs], dim=1).float()
-    labels, _ = Consensus(votes, votes[:, 0], 2, lambda x: x, torch.Generator().manual_seed(0)).cut(2)
+    labels, _ = Consensus(votes, votes[:, 0], 2, lambda x: x, torch.Generator().manual_seed(0)).cut(
+        2
+    )
     assert metrics.adjusted_rand_score(domain[:600], labels[:600]) == 1
 
 

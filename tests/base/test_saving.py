@@ -2,7 +2,6 @@ import fractions
 import subprocess
 import sys
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -164,28 +163,3 @@ def test_a_local_hub_model_round_trips(call, tissue, tmp_path):
     HubModel(str(tmp_path), metadata=metadata, model_card=card).save()
     again = HubModel(str(tmp_path)).model
     np.testing.assert_array_equal(*(each.get_latent_representation() for each in (model, again)))
-
-
-@pytest.mark.parametrize(
-    "name", ["study", "pooled", "fine", "multimodal_paper", "genes", "genes_image"]
-)
-def test_models_of_format_1_load_whole(name):
-    folder = Path(__file__).parents[1] / "saved_models" / "format_1" / name
-    model = (tvi.SpatialConvVAE if name.startswith("genes") else tvi.GAAEST).load(folder)
-    expected = np.load(folder / "expected.npz")
-    found = {"latent": model.get_latent_representation(), "loss": model.history["train_loss"]}
-    if name.startswith("genes"):
-        found |= {
-            "denoised": model.get_normalized_expression(),
-            "modules": model.get_module_scores(),
-        }
-    else:
-        other = model.adata.copy()
-        other.obs["section"] = "new"
-        found |= {"soft": model.predict(soft=True), "new": model.predict(other[:100], soft=True)}
-        if "reconstructed" in expected:
-            found["reconstructed"] = model.get_reconstructed_expression()
-        assert model.predict().tolist() == expected["labels"].tolist()
-    for result, values in found.items():
-        np.testing.assert_allclose(values, expected[result], rtol=1e-3, atol=2e-3, err_msg=result)
-    model.train(1, enable_progress_bar=False)

@@ -28,9 +28,9 @@ from ._settings import PreprocessingSettings, Scale
 MAX_FITTED_SPOTS = 32_000
 MAX_FITTED_ENTRIES = 7_000_000
 MIN_FITTED_SPOTS = 8000
-# Pools are sized so that regions span several of them, but single cells make adjacent ones alike.
-# And the niches of cell types that are not smoothed would be those types again.
-MIN_REGIONAL_SMOOTHING = 2
+# For pools, whose size has settled the scale already: regions span a few of them. It is also the
+# least for cell types, whose niches would otherwise be those types again.
+REGIONAL_SMOOTHING = 2
 
 
 def _balanced(
@@ -65,12 +65,13 @@ class Preprocessor:
         fit = partial(ModalityPreprocessor.fit, nodes=nodes, spots=sample, settings=settings)
         fitted = list(map(fit, nodes.tissue.modalities))
         smoothing = settings.assumed_smoothing if settings.smoothing is None else settings.smoothing
-        if smoothing is None:
+        if smoothing is None and pool_size > 1:
+            smoothing = REGIONAL_SMOOTHING
+        elif smoothing is None:
             scores = [each.numpy() for _, each in fitted if each is not None]
             graph, sections = among(nodes.smoothing.graph, sample), nodes.tissue.sections.codes
             measured = measure_smoothing(scores, graph, sections[sample])
-            has_floor = pool_size > 1 or tissue.modalities[0].holds_types
-            smoothing = max(measured, MIN_REGIONAL_SMOOTHING * has_floor)
+            smoothing = max(measured, REGIONAL_SMOOTHING * tissue.modalities[0].holds_types)
         scale = Scale(pool_size, smoothing, settings.self_weight_at(smoothing))
         preprocessor = cls(settings, scale, list(_balanced(fitted, settings.whitening)))
         return preprocessor, preprocessor._inputs(nodes)

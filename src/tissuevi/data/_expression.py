@@ -20,7 +20,8 @@ from ._threads import in_threads
 _Result = TypeVar("_Result")
 DataType = Literal["counts", "intensities", "normalized"]
 
-BLOCK_ENTRIES = 2_000_000
+# Blocks this small reuse their memory, and keep the threads evenly busy.
+BLOCK_ENTRIES = 500_000
 _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 
 

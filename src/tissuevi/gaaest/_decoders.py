@@ -105,8 +105,8 @@ class Counts(NamedTuple):
 
     @classmethod
     def weighted(cls, counts: Tensor, batches: Tensor) -> "Counts":
-        """Damp abundant genes and deep spots, whose counts vary far more than Poisson's."""
-        values = counts * (counts.mean(dim=0) / counts.mean()).clamp(min=1e-4).rsqrt()
+        """Damp, in place, abundant genes and deep spots. They vary far more than Poisson's."""
+        values = counts.mul_((counts.mean(dim=0) / counts.mean()).clamp(min=1e-4).rsqrt())
         totals = values.sum(dim=1, keepdim=True)
         values *= (totals / totals.mean() + 1e-3).rsqrt()
         values /= values.sum(dim=1).mean()
@@ -182,7 +182,7 @@ class CountDecoder(nn.Module):
         """Begin near the linearised fit."""
         latent, totals = counts.centred(latent), counts.values.sum(dim=1, keepdim=True)
         self.shares = (counts.values.sum(dim=0) / totals.sum()).clamp(min=1e-9)
-        excess = counts.values - totals * counts.profiles[counts.batches]
+        excess = counts.profiles.index_select(0, counts.batches).mul_(-totals).add_(counts.values)
         slopes = _regression(latent, totals, excess) / self.shares
         variances = ((latent.T @ latent / len(latent) @ slopes) * slopes).sum(dim=0)
         self.amplitude = (variances @ self.shares).sqrt().clamp(min=1e-3)

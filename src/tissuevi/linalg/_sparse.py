@@ -77,8 +77,10 @@ class SparseMatrix:
     def T(self) -> Self:
         """The transpose."""
         order, starts = self._column_order, torch.arange(self.shape[1] + 1, device=self.rows.device)
-        pointers = torch.searchsorted(self.columns[order], starts)
-        return type(self)(pointers, self.rows[order], self.values[order], self.shape[::-1])
+        columns, rows, values = (
+            each.index_select(0, order) for each in (self.columns, self.rows, self.values)
+        )
+        return type(self)(torch.searchsorted(columns, starts), rows, values, self.shape[::-1])
 
     @cached_property
     def tensor(self) -> Tensor:

@@ -38,8 +38,8 @@ INPUTS = {
     "merfish_1": (partial(tiled_cells, n_cells=1), [DOMAINS]),
     "merfish_100k": (partial(tiled_cells, n_cells=100_000), [DOMAINS, "peers.banksy"]),
     "merfish_1m": (partial(tiled_cells, n_cells=1_000_000), [DOMAINS, "ours.backed"]),
-    "cortex_hd": (visium_hd, [DOMAINS]),
-    "cortex_thinned": (thinned_visium, [DOMAINS]),
+    "cortex_hd": (visium_hd, [DOMAINS, "released.default"]),
+    "cortex_thinned": (thinned_visium, [DOMAINS, "released.default"]),
 }
 
 

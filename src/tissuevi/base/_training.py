@@ -10,6 +10,7 @@ import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from scvi.model.base import BaseModelClass
 from scvi.train import TrainRunner
+from scvi.train._logger import SimpleLogger
 
 from tissuevi.data import check_count
 
@@ -84,6 +85,22 @@ class _SeedDevice(Callback):
         self._undo.close()
 
 
+class _History(SimpleLogger):
+    """scvi's own logger enlarges a table for every value, which slows a short training."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._rows: list[dict[str, float]] = []
+
+    def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
+        self._rows.append(metrics)
+
+    @property
+    def history(self) -> dict[str, pd.DataFrame]:
+        table = pd.DataFrame(self._rows)
+        return {name: table[[name]].dropna() for name in table if name not in ("epoch", "step")}
+
+
 def run_training(
     model: BaseModelClass,
     plan: TissuePlan,
@@ -103,6 +120,8 @@ def run_training(
     seed = model.seed_ + 1_000_003 * (1 + len(history.get("train_loss", ())))
     options = {"benchmark": False, "use_distributed_sampler": False, **trainer_kwargs}
     options["callbacks"] = list(options.get("callbacks") or [])
+    if not options.keys() & {"logger", "log_save_dir", "strategy"}:
+        options["logger"] = _History()
     stopping = {"monitor": "validation_loss", "patience": max(2, max_epochs // 5)}
     for name in ("monitor", "patience", "min_delta", "mode"):
         if f"early_stopping_{name}" in options:

@@ -106,7 +106,7 @@ def demo(data):
 
 
 def comparison(data):
-    """From the first table: each method's seconds, and its ARI on the mostly brain sections."""
+    """From the first table: each method's seconds and its two mean ARIs."""
     table = re.search(r"\|---.*\n((?:\|.*\n)+)", (DOCS / "benchmarks.md").read_text())[1]
     axes = row(2, width=4.6, height=3.2)
     for line in table.replace("*", "").splitlines():

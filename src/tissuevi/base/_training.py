@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
 from scvi.model.base import BaseModelClass
 from scvi.train import TrainRunner
-from scvi.train._logger import SimpleLogger
 
 from tissuevi.data import check_count
 
@@ -85,12 +85,16 @@ class _SeedDevice(Callback):
         self._undo.close()
 
 
-class _History(SimpleLogger):
+class _History(Logger):
     """scvi's own logger enlarges a table for every value, which slows a short training."""
 
+    name, version = "history", 0
+
     def __init__(self) -> None:
-        super().__init__()
         self._rows: list[dict[str, float]] = []
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        """The model keeps its own."""
 
     def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
         self._rows.append(metrics)

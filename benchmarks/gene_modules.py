@@ -115,7 +115,6 @@ def main():
     parser.add_argument("--peer-python", required=True, help="Python in the peers' environment")
     parser.add_argument("--figures", nargs="+", choices=FIGURES, default=list(FIGURES))
     args = parser.parse_args()
-    ad.settings.allow_write_nullable_strings = True
     for name in args.figures:
         table = FIGURES[name](args.data, args.peer_python)
         print(f"\n{name}\n{table.round(3).to_string()}", flush=True)

@@ -53,7 +53,6 @@ def main():
     args = parser.parse_args()
 
     given = {"ours": True, "peers": args.peer_python, "released": args.released}
-    ad.settings.allow_write_nullable_strings = True
     for name in args.inputs:
         make, methods = INPUTS[name]
         adata, rows = make(args.data), []

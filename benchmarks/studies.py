@@ -40,7 +40,7 @@ def single_and_unseen(job):
 
 def joint(args, name, planted):
     adata = study(args.data, name, planted)
-    with TemporaryDirectory() as folder, ad.settings.override(allow_write_nullable_strings=True):
+    with TemporaryDirectory() as folder:
         adata.write_h5ad(path := Path(folder) / f"{name}.h5ad")
         for seed in args.seeds:
             row = {"study": name, "planted": planted}

@@ -20,8 +20,5 @@ jobs:
           fetch-depth: 0 # for the install from a git URL
       - uses: actions/setup-python@v5
         with:
-          # The last one becomes python3.
-          python-version: |
-            3.12
-            3.11
+          python-version-file: .python-version
       - run: bash .ci/run

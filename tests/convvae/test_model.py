@@ -202,10 +202,10 @@ def test_saliency_is_the_response_of_the_latent(vae):
     gene = vae.adata.to_df().sum().idxmax()
     saliency = vae.get_saliency(latent_dim=1, gene=gene)
     for spot in (saliency.argmax(), saliency.argmin()):
-        nudged = vae.adata[:, [gene, gene]].to_df()
-        nudged.iloc[spot, 1] += 1
-        data = ad.AnnData(nudged.to_numpy(), obsm={"spatial": vae.adata.obsm["spatial"]})
-        change = np.diff(vae.get_latent_representation(data)[:, 1])[0] * nudged.iloc[:, 0].sum()
+        nudged = vae.adata[:, gene].X.toarray().repeat(2, axis=1)
+        nudged[spot, 1] += 1
+        data = ad.AnnData(nudged, obsm={"spatial": vae.adata.obsm["spatial"]})
+        change = np.diff(vae.get_latent_representation(data)[:, 1])[0] * nudged[:, 0].sum()
         assert change == pytest.approx(saliency.iloc[spot], rel=0.1)
 
 

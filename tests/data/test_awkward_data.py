@@ -128,7 +128,7 @@ def test_counts_on_which_loess_fails():
     adata.X = sparse.csr_matrix(rng.poisson(rates, adata.shape))
     adata.obs["sample"] = pd.Categorical(np.arange(600) // 200)
     with pytest.raises(ValueError, match=r"singular|reciprocal|Extrapolation"):
-        sc.pp.highly_variable_genes(adata, flavor="seurat_v3", batch_key="sample")
+        sc.pp.highly_variable_genes(adata, flavor="seurat_v3", batch=ad.acc.A.obs["sample"])
     assert_finite_results(adata, ["default", "paper"], sample_key="sample")
 
 

@@ -11,7 +11,6 @@ from spatialdata.transformations import Scale
 
 import tissuevi as tvi
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning:mudata")
 QUIET = {"train_kwargs": {"enable_progress_bar": False}}
 
 

@@ -224,7 +224,9 @@ def test_results_survive_a_file_and_go_into_squidpy(tissue, tmp_path, capfd):
     assert again.obs["spatial_domain"].tolist() == tissue.obs["spatial_domain"].tolist()
     assert len(tvi.pl.n_domains(again).lines[0].get_xdata()) == 14
 
-    sq.gr.nhood_enrichment(again, "spatial_domain", n_perms=20, seed=0, show_progress_bar=False)
+    sq.gr.nhood_enrichment(
+        again, cluster_key="spatial_domain", n_perms=20, rng=0, show_progress_bar=False
+    )
     assert (np.diag(again.uns["spatial_domain_nhood_enrichment"]["zscore"]) > 3).all()
     ax = sq.pl.spatial_scatter(again, color="spatial_domain", shape=None, return_ax=True)
     assert len(ax.collections[0].get_offsets()) == 400

@@ -175,7 +175,7 @@ def test_paper_preset_step_equals_the_plain_algorithm():
     )
 
     x = genes @ torch.eye(genes.shape[1], dtype=torch.float64)
-    first, second = map(as_gatconv, module.encoder.layers, (x.shape[1], 8))
+    first, second = map(as_gatconv, module.encoder.layers, (x.shape[1], 8), strict=True)
     z, z_prime = (
         second(module.encoder.activations[0](first(view, edge_index(graph))), edge_index(graph))
         for view in (x, x[permutation])

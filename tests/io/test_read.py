@@ -174,7 +174,6 @@ def test_xenium_gives_a_file_for_its_explorer(tmp_path):
     assert ari(cells.obs["domain"], table["group"]) > 0.7
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning:mudata")
 def test_mudata_files_and_zarr_stores(tissue, tmp_path):
     mdata, out = tvi.datasets.synthetic_multimodal(400, 80, 12, 3), tmp_path / "out"
     mdata["protein"].X = mdata["protein"].X / 7

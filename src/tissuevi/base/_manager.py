@@ -71,7 +71,16 @@ class TissueFields(NamedTuple):
             ExpressionField, takes_all="exclude_genes" not in args, is_transfer=is_transfer
         )
         modalities = list(
-            map(expression, registry_keys, slots, layers, mod_keys, data_types, excluded)
+            map(
+                expression,
+                registry_keys,
+                slots,
+                layers,
+                mod_keys,
+                data_types,
+                excluded,
+                strict=True,
+            )
         )
         if (cell_type_key := args.get("cell_type_key")) is not None:
             modalities = [CellTypeField(REGISTRY_KEYS.X_KEY, "obs", cell_type_key)]

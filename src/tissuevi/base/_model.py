@@ -8,7 +8,7 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import rich.pretty  # noqa: F401  (scvi's view_anndata_setup uses it without importing it.)
@@ -40,11 +40,9 @@ DATA_FILES = {"setup_anndata": "adata.h5ad", "setup_mudata": "mdata.h5mu"}
 _DATA_ID = "_scvi_uuid"
 
 Indices = Sequence[int] | np.ndarray | None
-_Prepared = TypeVar("_Prepared")
-_Settings = TypeVar("_Settings", bound=Any)
 
 
-def with_choices(settings: _Settings, choices: Mapping[str, Any]) -> _Settings:
+def with_choices[Settings: Any](settings: Settings, choices: Mapping[str, Any]) -> Settings:
     """A stage's settings, with those of the user's `choices` that are its own."""
     return replace(settings, **{name: choices[name] for name in choices.keys() & vars(settings)})
 
@@ -163,7 +161,7 @@ class TissueModel(BaseModelClass):
         """Print the setup, as `view_anndata_setup` does."""
         self.view_anndata_setup(self._data(None), hide_state_registries)
 
-    def _cached(self, tissue: Tissue, prepare: Callable[[Tissue], _Prepared]) -> _Prepared:
+    def _cached[Prepared](self, tissue: Tissue, prepare: Callable[[Tissue], Prepared]) -> Prepared:
         """`prepare(tissue)`, computed again only if the tissue differs from the last one."""
         if (fingerprint := tissue.fingerprint) != self._prepared[0]:
             self._prepared = None, None  # Frees the memory first.

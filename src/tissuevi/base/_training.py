@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -16,8 +16,6 @@ from tissuevi.data import check_count
 
 from ._machine import has_live_output, on_this_machine
 from ._training_plan import StopAtBest, TissuePlan, seeded
-
-_Items = TypeVar("_Items", list, np.ndarray)
 
 
 class Split(NamedTuple):
@@ -64,7 +62,7 @@ class TissueDataModule(LightningDataModule):
         """Where this rank trains."""
         return self.trainer.strategy.root_device
 
-    def own_share(self, items: _Items) -> _Items:
+    def own_share[Items: (list, np.ndarray)](self, items: Items) -> Items:
         """The items of this rank. All ranks get equally many, and no two the same."""
         if len(items) < self.n_ranks:
             raise ValueError(f"The data is too small to split between {self.n_ranks} devices.")

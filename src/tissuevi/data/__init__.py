@@ -13,7 +13,7 @@ from ._expression import (
     read_expression,
     split_counts,
 )
-from ._files import quiet_mudata, read_data, staged, write_data
+from ._files import read_data, staged, write_data
 from ._genes import (
     ExcludedGenes,
     gene_aliases,

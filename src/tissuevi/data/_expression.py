@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,6 @@ from ._checks import check_choice, check_key
 from ._genes import gene_identifiers, is_no_gene, match_genes
 from ._threads import in_threads
 
-_Result = TypeVar("_Result")
 DataType = Literal["counts", "intensities", "normalized"]
 
 # Blocks this small reuse their memory, and keep the threads evenly busy.
@@ -141,7 +140,7 @@ class Expression:
         size = max(BLOCK_ENTRIES * n_spots // max(n_entries, 1), 1)
         return [slice(start, min(start + size, n_spots)) for start in range(0, n_spots, size)]
 
-    def by_block(self, work: Callable[[slice, sparse.csr_array], _Result]) -> list[_Result]:
+    def by_block[Result](self, work: Callable[[slice, sparse.csr_array], Result]) -> list[Result]:
         """`work` on each run of spots and their values."""
         return in_threads(lambda run: work(run, self._checked(self.matrix[run])), self._slices())
 

@@ -3,7 +3,6 @@
 import re
 import shutil
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 import h5py
 import pandas as pd
-from anndata import AnnData, read_h5ad, settings
+from anndata import AnnData, read_h5ad
 from filelock import SoftFileLock
 from mudata import MuData, read_h5mu
 
@@ -69,8 +68,7 @@ def write_data(data: AnnData | MuData, path: Path, **kwargs: object) -> None:
     if not kwargs and shutil.disk_usage(path.parent).free < sys.getsizeof(data):
         raise OSError(f"The disk has no space left for {path.name}.")
     try:
-        with settings.override(allow_write_nullable_strings=True), quiet_mudata():
-            data.write(path, **kwargs)
+        data.write(path, **kwargs)
     except (OSError, RuntimeError) as error:
         reason = re.search(r"error message = '(.*?)'", str(error))
         raise OSError(f"{path.name} cannot be written: {reason[1] if reason else error}") from error
@@ -80,13 +78,4 @@ def read_data(path: Path) -> AnnData | MuData:
     """Read `.h5ad` or `.h5mu`."""
     if not h5py.is_hdf5(path):
         raise ValueError(f"{path} is not a readable .h5ad or .h5mu file.")
-    with quiet_mudata():
-        return read_h5mu(path) if path.suffix == ".h5mu" else read_h5ad(path)
-
-
-@contextmanager
-def quiet_mudata() -> Iterator[None]:
-    """Hide mudata 0.3's notice of a coming default, which concerns none of our calls."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=FutureWarning, module="mudata")
-        yield
+    return read_h5mu(path) if path.suffix == ".h5mu" else read_h5ad(path)

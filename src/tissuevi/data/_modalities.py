@@ -1,7 +1,6 @@
 """Treat an AnnData and a MuData alike."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias, TypeVar
 
 import pandas as pd
 from anndata import AnnData
@@ -11,8 +10,7 @@ from tissuevi.data import keys
 
 from ._checks import check_key
 
-Data: TypeAlias = AnnData | MuData
-_Value = TypeVar("_Value")
+type Data = AnnData | MuData
 
 
 def modality_names(mdata: MuData, chosen: Sequence[str] | Mapping[str, str] | None) -> list[str]:
@@ -67,9 +65,9 @@ def spot_table(data: Data) -> AnnData:
     return table
 
 
-def per_modality(
-    value: _Value | Mapping[str, _Value], default: _Value, names: Sequence[str]
-) -> list[_Value]:
+def per_modality[Value](
+    value: Value | Mapping[str, Value], default: Value, names: Sequence[str]
+) -> list[Value]:
     """One value goes to the leading modality."""
     if not isinstance(value, Mapping):
         return [value, *[default] * (len(names) - 1)]

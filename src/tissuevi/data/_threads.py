@@ -2,12 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 # Each thread holds a block of the data.
 MAX_THREADS = 8
@@ -18,7 +14,7 @@ def n_threads() -> int:
     return min(torch.get_num_threads(), MAX_THREADS)
 
 
-def in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+def in_threads[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`work` on each item, in order."""
     with ThreadPoolExecutor(n_threads()) as pool:
         return list(pool.map(work, items))

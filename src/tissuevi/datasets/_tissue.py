@@ -6,7 +6,7 @@ from anndata import AnnData, concat
 from mudata import MuData
 from scipy import sparse
 
-from tissuevi.data import check_count, keys, quiet_mudata
+from tissuevi.data import check_count, keys
 
 from ._layouts import Layout, place_spots, section, unit_square
 
@@ -140,8 +140,7 @@ def synthetic_multimodal(
         keys.RNA: AnnData(rna.X, rna.obs[[]], rna.var),
         "protein": AnnData(protein.X, rna.obs[[]], pd.DataFrame(index=names)),
     }
-    with quiet_mudata():
-        mdata = MuData(modalities)
+    mdata = MuData(modalities)
     mdata.obs[keys.TRUE_DOMAIN], mdata.obsm[keys.SPATIAL] = (
         protein.obs[keys.TRUE_DOMAIN],
         coordinates,

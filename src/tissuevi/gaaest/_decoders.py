@@ -104,7 +104,7 @@ class Counts(NamedTuple):
     profiles: Tensor
 
     @classmethod
-    def weighted(cls, counts: Tensor, batches: Tensor) -> "Counts":
+    def weighted(cls, counts: Tensor, batches: Tensor) -> Counts:
         """Damp, in place, abundant genes and deep spots. They vary far more than Poisson's."""
         values = counts.mul_((counts.mean(dim=0) / counts.mean()).clamp(min=1e-4).rsqrt())
         totals = values.sum(dim=1, keepdim=True)
@@ -115,11 +115,11 @@ class Counts(NamedTuple):
         sums = sums.index_add_(0, batches, values) + 3 * values.mean(dim=0)
         return cls(values, batches, sums / sums.sum(dim=1, keepdim=True))
 
-    def of(self, spots: Tensor) -> "Counts":
+    def of(self, spots: Tensor) -> Counts:
         """Those of some spots."""
         return Counts(self.values.index_select(0, spots), self.batches[spots], self.profiles)
 
-    def to(self, device: torch.device) -> "Counts":
+    def to(self, device: torch.device) -> Counts:
         """The same on `device`."""
         return Counts(*(part.to(device) for part in self))
 

@@ -1,5 +1,6 @@
 """The encoder."""
 
+import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_geometric.nn import MessagePassing
 
 from tissuevi.linalg import SparseMatrix
 
 from .preprocessing import Features
+
+# PyG uses parts of torch and Python that are on their way out, which users can do nothing about.
+with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    from torch_geometric.nn import MessagePassing
 
 
 def _weight(n_in: int, n_out: int, gain: float = 1.0) -> nn.Parameter:
@@ -31,7 +35,8 @@ class GraphAttention(MessagePassing):
     """
 
     def __init__(self, n_in: int, n_out: int, n_heads: int, *, is_last: bool) -> None:
-        super().__init__(aggr="sum")
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            super().__init__(aggr="sum")
         width = n_out if is_last else n_out // n_heads
         self.weight = _weight(n_in, n_heads * width)
         self.scorers = nn.ParameterList(_weight(width, 2, gain=0.1) for _ in range(n_heads))

@@ -54,6 +54,6 @@ class SplitViews:
         draws = torch.rand(len(features), device=features.device)
         halves = draws < (1 + self.overlap) / 2, draws >= (1 - self.overlap) / 2
         edges = [graph.values * half.index_select(0, graph.columns) for half in halves]
-        first, second = map(encoder, projected, (graph, graph), edges)
+        first, second = map(encoder, projected, (graph, graph), edges, strict=True)
         permuted = encoder(projected[0].index_select(0, permutation), graph, edges[0])
         return Views(first, second, permuted, first.lerp(second, (draws < 0.5).to(first)[:, None]))

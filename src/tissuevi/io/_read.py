@@ -24,7 +24,6 @@ from tissuevi.data import (
     naming_hint,
     off_tissue,
     preview,
-    quiet_mudata,
     read_data,
 )
 
@@ -77,7 +76,7 @@ def read(
     if not path.exists():
         raise ValueError(f"{path} does not exist.")
     try:
-        with _repeated_names_allowed(), quiet_mudata():
+        with _repeated_names_allowed():
             if path.suffix in (".h5ad", ".h5mu"):
                 return read_data(path)
             if (path / "mod").is_dir():
@@ -109,7 +108,7 @@ def split_modalities(adata: AnnData) -> MuData:
         raise ValueError(
             "The data does not have both genes and antibodies, by var['feature_types']."
         )
-    with quiet_mudata(), _repeated_names_allowed():
+    with _repeated_names_allowed():
         return MuData(
             {keys.RNA: adata[:, ~is_protein].copy(), "protein": adata[:, is_protein].copy()}
         )

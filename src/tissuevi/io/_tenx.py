@@ -24,7 +24,7 @@ _COLUMNS = ["barcode", keys.IN_TISSUE, *keys.ARRAY_POSITION, *_PIXELS[::-1]]
 
 
 def _read_mtx(matrix: Path) -> AnnData:
-    # scanpy 1.11's reader of these files insists on gzip, which users often undo.
+    # scanpy's reader must be told whether the files are gzipped, and users unpack some of them.
     from scipy.io import mmread
 
     files = Folder(matrix.parent, matrix.name.partition("matrix.mtx")[0])
@@ -35,7 +35,7 @@ def _read_mtx(matrix: Path) -> AnnData:
     var = pd.read_csv(features, **text).iloc[:, :3]
     var.columns = [keys.GENE_IDS[0], "name", "feature_types"][: var.shape[1]]
     obs = pd.DataFrame(index=pd.read_csv(barcodes, **text)[0].rename(None))
-    counts = sparse.csr_matrix(mmread(matrix).T, dtype=np.float32)
+    counts = sparse.csr_matrix(mmread(matrix, spmatrix=False).T, dtype=np.float32)
     return AnnData(counts, obs, var.set_index("name").rename_axis(None))
 
 
@@ -46,7 +46,7 @@ def _read_matrix(path: Path) -> AnnData:
     if ".mtx" in path.suffixes:
         return _read_mtx(path)
     if path.suffix != ".gz":
-        return sc.read_10x_h5(path, gex_only=False)
+        return sc.io.read_10x_h5(path, gex_only=False)
     with TemporaryDirectory() as folder:
         (plain := Path(folder) / "matrix.h5").write_bytes(gzip.decompress(path.read_bytes()))
         return _read_matrix(plain)
@@ -70,8 +70,8 @@ def _read_positions(path: Path) -> pd.DataFrame:
     if not set(_COLUMNS) <= set(table):
         raise ValueError(f"{path} must have the comma-separated columns {', '.join(_COLUMNS)}.")
     table = table.set_axis(table["barcode"].str.strip().rename(None))[_COLUMNS[1:]]
-    words = table[keys.IN_TISSUE].astype(str).str.lower().map({"true": "1", "false": "0"})
-    table = table.assign(**{keys.IN_TISSUE: words.fillna(table[keys.IN_TISSUE].astype(object))})
+    flags = table[keys.IN_TISSUE].astype(str).str.lower().replace({"true": "1", "false": "0"})
+    table = table.assign(**{keys.IN_TISSUE: flags})
     numbers = table.apply(pd.to_numeric, errors="coerce").astype(float)
     if (is_bad := ~np.isfinite(numbers).all(axis=1) | table.index.duplicated()).any():
         raise ValueError(

@@ -25,6 +25,6 @@ class Smoothing:
             values = stepped if left >= 1 else stepped.lerp_(values, 1 - left)
         return values
 
-    def among(self, spots: np.ndarray) -> "Smoothing":
+    def among(self, spots: np.ndarray) -> Smoothing:
         """The same on the ascending `spots` alone."""
         return Smoothing(among(self.graph, spots), self._rate)

@@ -68,7 +68,7 @@ class Sums(NamedTuple):
 
     def plus(self, other: Self) -> Self:
         """Of the spots of both."""
-        return type(self)(*map(np.add, self, other))
+        return type(self)(*map(np.add, self, other, strict=True))
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Each gene's summed squared and cubed deviations from a fixed share of the depth."""

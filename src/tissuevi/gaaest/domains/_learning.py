@@ -64,7 +64,7 @@ def with_new_classes(examples: Examples, points: Tensor, n_new: int, rng: Genera
         distances[examples.nodes] = torch.inf
         nodes = distances.argsort()[:N_NEW_EXAMPLES].cpu().numpy()
         added = nodes, np.full(len(nodes), new), np.arange(len(nodes)) == 0
-        examples = Examples(*map(np.append, examples, added))
+        examples = Examples(*map(np.append, examples, added, strict=True))
     return examples
 
 

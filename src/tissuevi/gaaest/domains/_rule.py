@@ -31,7 +31,7 @@ class DomainRule:
     intercepts: np.ndarray
     names: list[str]
     repeats: Repeats | None
-    children: list["DomainRule | None"]
+    children: list[DomainRule | None]
 
     @classmethod
     def undivided(cls, n_dimensions: int, self_weight: float) -> Self:
@@ -46,14 +46,14 @@ class DomainRule:
             logits = smoothing(logits.addmm_(embedding, slopes), n_steps)
         return logits.cpu().numpy() + self.intercepts
 
-    def _tree(self) -> list["DomainRule"]:
+    def _tree(self) -> list[DomainRule]:
         return [self, *(rule for child in filter(None, self.children) for rule in child._tree())]
 
     def logits(self, embedding: Tensor, smoothing: Smoothing) -> np.ndarray:
         """Spots × classes, those of the children after the rule's own."""
         return np.hstack([rule._own_logits(embedding, smoothing) for rule in self._tree()])
 
-    def _branches(self, logits: np.ndarray) -> Iterator[tuple["DomainRule | None", np.ndarray]]:
+    def _branches(self, logits: np.ndarray) -> Iterator[tuple[DomainRule | None, np.ndarray]]:
         """Each class's child, and the logits from that child's on."""
         start = len(self.names)
         for child in self.children:
@@ -77,7 +77,9 @@ class DomainRule:
         within = (
             child._leaf_chances(rest) if child else 1 for child, rest in self._branches(logits)
         )
-        return np.hstack(list(map(np.multiply, np.hsplit(chances, len(self.names)), within)))
+        return np.hstack(
+            list(map(np.multiply, np.hsplit(chances, len(self.names)), within, strict=True))
+        )
 
     def _leaf(self, logits: np.ndarray) -> np.ndarray:
         classes = logits[:, : len(self.names)].argmax(axis=1)
@@ -118,7 +120,7 @@ class DomainRule:
             self, names=[names.get(name, name) for name in self.names], children=children
         )
 
-    def split(self, domain: str, rule: "DomainRule") -> Self:
+    def split(self, domain: str, rule: DomainRule) -> Self:
         """With `rule` dividing the `domain`."""
         children = [
             child.split(domain, rule) if child else rule if name == domain else None

@@ -206,7 +206,7 @@ class BatchCorrection:
         if limits is None:
             return matching.effects(scaler, observed, wanted, n_spots), np.zeros(len(names))
         is_anchored = np.array(
-            list(map(limits.is_anchored, (m.covariance for m in matched), others))
+            list(map(limits.is_anchored, (m.covariance for m in matched), others, strict=True))
         )
         ordinary = is_anchored | ~is_anchored.any()
         changes = matching.change(scaler, observed, wanted, n_spots)

@@ -63,7 +63,7 @@ def _seurat_variance(counts: sparse.csr_array) -> np.ndarray:
                 flavor="seurat_v3",
                 n_top_genes=len(genes),
                 check_values=False,
-                inplace=False,
+                out=True,
             )["variances_norm"]
             return merit
     # No trend can be fitted, so Poisson noise stands in for it.

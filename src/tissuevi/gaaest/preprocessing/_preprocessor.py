@@ -100,7 +100,7 @@ class Preprocessor:
         if len(parts) > 1 and isinstance(features, ShiftedSparse):
             features = ShiftedSparse.side_by_side(parts, weights)
         elif len(parts) > 1:
-            features = torch.cat(list(map(torch.mul, parts, weights)), dim=1)
+            features = torch.cat(list(map(torch.mul, parts, weights, strict=True)), dim=1)
         reliability = np.ones(nodes.tissue.n_spots)
         if self.settings.reliable_depth:
             reliability = (np.max(depths, axis=0) / self.settings.reliable_depth).clip(1e-3, 1)

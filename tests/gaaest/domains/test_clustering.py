@@ -1,11 +1,12 @@
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from anndata import AnnData
-from scipy import optimize, special
+from scipy import optimize, sparse, special
 from scipy.cluster.hierarchy import cut_tree, linkage
 from scipy.spatial.distance import squareform
 from sklearn import metrics
@@ -20,6 +21,7 @@ from tissuevi.gaaest.domains._mixture import fit_mixture
 from tissuevi.gaaest.domains._potts import improved_pull
 from tissuevi.gaaest.domains._stability import mean_agreement
 from tissuevi.linalg import principal_axes
+from tissuevi.spatial import Smoothing
 
 
 @pytest.fixture
@@ -109,6 +111,24 @@ def test_outliers_do_not_take_the_place_of_a_domain():
         2
     )
     assert metrics.adjusted_rand_score(domain[:600], labels[:600]) == 1
+
+
+def test_a_band_along_a_border_does_not_take_the_place_of_a_domain():
+    # On a line: three domains, and two spots wide, a band wherever the first two meet.
+    part = torch.tensor([0, 3, 1, 2, 1, 3]).repeat_interleave(torch.tensor([40, 2, 40, 40, 40, 2]))
+    part = part.repeat(5)
+    # All mixtures part the band from the rest, and only some the last two domains.
+    runs = [part] * 3 + [part.where(part != 2, 1)] * 7
+    votes = torch.stack([torch.nn.functional.one_hot(run, 4) for run in runs], dim=1).float()
+    line = sparse.csr_array(sparse.diags_array([1.0, 1.0], offsets=[-1, 1], shape=(820, 820)))
+
+    def consensus(n_steps):
+        diffuse = partial(Smoothing(line.astype(np.float32), 0.5), n_steps=n_steps)
+        return Consensus(votes, votes[:, 0], 3, diffuse, torch.Generator().manual_seed(0))
+
+    assert [consensus(n_steps).n_bands(3) for n_steps in (0, 8)] == [0, 1]
+    labels, _ = consensus(8).cut(3)
+    assert metrics.adjusted_rand_score(part[part < 3], labels[part < 3]) > 0.95
 
 
 def test_mean_agreement_is_the_mean_ari():

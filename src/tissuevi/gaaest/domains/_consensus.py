@@ -31,6 +31,8 @@ MIN_GROUPS = 60
 SKETCH_WIDTH = 256
 # A cluster is a crumb below both this size and this share of the mean size.
 CRUMB_SPOTS, CRUMB_SHARE = 10, 0.05
+# A cluster is a band along a border if the smoothing leaves it less than this share of its own.
+BAND_SHARE = 0.5
 
 
 def average_linkage(
@@ -64,16 +66,27 @@ def ensemble_votes(
     return torch.cat(mixtures, dim=1)
 
 
-def _merged(similarity: np.ndarray, sizes: np.ndarray, n_clusters: int) -> np.ndarray:
-    """Each group's cluster, numbered by size. Those from `n_clusters` on are crumbs."""
+def _is_band(owner: np.ndarray, sizes: np.ndarray, contacts: np.ndarray) -> np.ndarray:
+    """For each cluster. `contacts` is how much of each group the smoothing fills with each one."""
+    kept = np.bincount(owner, contacts.sum(axis=1, where=owner[:, None] == owner))
+    return kept < BAND_SHARE * np.bincount(owner, sizes)
+
+
+def _merged(
+    similarity: np.ndarray, sizes: np.ndarray, contacts: np.ndarray, n_clusters: int
+) -> np.ndarray:
+    """Each group's cluster, numbered by size. Those from `n_clusters` on are crumbs or bands."""
     crumb = min(CRUMB_SPOTS, CRUMB_SHARE * sizes.sum() / n_clusters)
-    # Outliers merge last, and would take the places of domains. So they do not count.
+
+    def sizes_of_domains(owner: np.ndarray) -> np.ndarray:
+        whole = np.bincount(owner, sizes)
+        return whole * ((whole >= crumb) & ~_is_band(owner, sizes, contacts))
+
+    # Outliers and bands merge last, and would take the places of domains. So they do not count.
     steps = list(average_linkage(similarity, sizes, n_clusters))
-    whole = (
-        each for each in steps[::-1] if np.sum(np.bincount(each, sizes) >= crumb) >= n_clusters
-    )
-    owner = next(whole, steps[-1])
-    return np.argsort(-np.bincount(owner, sizes), kind="stable").argsort()[owner]
+    enough = (each for each in steps[::-1] if np.sum(sizes_of_domains(each) > 0) >= n_clusters)
+    owner = next(enough, steps[-1])
+    return np.lexsort((-np.bincount(owner, sizes), -sizes_of_domains(owner))).argsort()[owner]
 
 
 class Consensus:
@@ -104,15 +117,26 @@ class Consensus:
         members = F.one_hot(self._groups).to(votes)
         self._own_sums, weights = members.T @ directions(own_values), diffuse(members)
         self._sums = (weights.T @ votes).view(-1, *self._votes.shape[1:])
-        self._weights = weights.sum(dim=0)
+        self._weights, self._contacts = weights.sum(dim=0), (members.T @ weights).cpu().numpy()
         orders = torch.rand(N_JURIES, self._votes.shape[1], generator=rng).argsort(dim=1)
         self._juries = orders[:, :JURY_SIZE].to(votes.device)
 
+    def _similarities(self, juries: Tensor) -> np.ndarray:
+        means = (self._sums / self._weights[:, None, None])[:, juries].flatten(2)
+        return torch.einsum("gjv,hjv->jgh", means, means).cpu().double().numpy()
+
+    def n_bands(self, n_clusters: int) -> int:
+        """How many of `n_clusters` the typical jury would spend on bands."""
+        counts = []
+        for similarity in self._similarities(self._juries):
+            *_, owner = average_linkage(similarity, self._sizes, n_clusters)
+            counts.append(_is_band(owner, self._sizes, self._contacts).sum())
+        return int(np.median(counts))
+
     def _verdicts(self, n_clusters: int, juries: Tensor) -> list[Tensor]:
         """Each jury's cluster for each group."""
-        means = (self._sums / self._weights[:, None, None])[:, juries].flatten(2)
-        similarities = torch.einsum("gjv,hjv->jgh", means, means).cpu().double().numpy()
-        merged = (_merged(each, self._sizes, n_clusters) for each in similarities)
+        similarities = self._similarities(juries)
+        merged = (_merged(each, self._sizes, self._contacts, n_clusters) for each in similarities)
         return [torch.tensor(each).to(self._groups) for each in merged]
 
     def _scores(self, verdict: Tensor, n_clusters: int, jury: Tensor | slice) -> Tensor:

@@ -114,6 +114,9 @@ class DomainSearch:
         consensus = Consensus(
             votes, own_values, n_domains, partial(smoothing, n_steps=n_steps), self._rng()
         )
+        if may_add:
+            # Mixtures agree on bands too, which then raise the most stable count.
+            n_domains = max(n_domains - consensus.n_bands(n_domains), 2)
         labels, juries = consensus.cut(n_domains)
 
         def with_groups(

@@ -118,8 +118,12 @@ class Consensus:
         self._own_sums, weights = members.T @ directions(own_values), diffuse(members)
         self._sums = (weights.T @ votes).view(-1, *self._votes.shape[1:])
         self._weights, self._contacts = weights.sum(dim=0), (members.T @ weights).cpu().numpy()
-        orders = torch.rand(N_JURIES, self._votes.shape[1], generator=rng).argsort(dim=1)
-        self._juries = orders[:, :JURY_SIZE].to(votes.device)
+        lots = torch.rand(N_JURIES, self._votes.shape[1], generator=rng)
+        self._juries = lots.argsort(dim=1)[:, :JURY_SIZE].to(votes.device)
+        # New counts move all mixtures at once, so a jury that mimics a repeat keeps to one view.
+        view = torch.arange(lots.shape[1]) // (len(DIMENSIONS) * N_STARTS)
+        is_other = view != torch.arange(N_JURIES)[:, None] % (view.max() + 1)
+        self._mimics = (lots + is_other).argsort(dim=1)[:, :JURY_SIZE].to(votes.device)
 
     def _similarities(self, juries: Tensor) -> np.ndarray:
         means = (self._sums / self._weights[:, None, None])[:, juries].flatten(2)
@@ -173,6 +177,6 @@ class Consensus:
 
     def _by_jury(self, n_clusters: int) -> Iterator[Tensor]:
         size = max(len(self._votes) // n_clusters // SPOTS_PER_JUROR, MIN_JURY_SIZE)
-        juries = self._juries[:, :size]
+        juries = self._mimics[:, :size]
         for verdict, jury in zip(self._verdicts(n_clusters, juries), juries, strict=True):
             yield self._scores(verdict, n_clusters, jury).argmax(dim=1)

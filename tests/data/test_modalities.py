@@ -19,8 +19,8 @@ def mdata():
     return tvi.datasets.synthetic_multimodal(900, 150, 24, 4)
 
 
-def score(mdata, **options):
-    tvi.tl.spatial_domains(mdata, 4, **{**QUIET, **options})
+def score(mdata, n_domains=4, **options):
+    tvi.tl.spatial_domains(mdata, n_domains, **{**QUIET, **options})
     return ari(mdata.obs["domain"], mdata.obs["spatial_domain"])
 
 
@@ -49,9 +49,10 @@ def test_the_units_of_a_modality_do_not_change_its_weight(mdata, preset):
 
 
 def test_a_modality_of_noise_does_not_drown_the_other(mdata):
-    alone = score(mdata, modalities=["rna"])
+    # RNA shows three domains, and a fourth would be arbitrary.
+    alone = score(mdata, 3, modalities=["rna"])
     mdata["protein"].X = np.random.default_rng(0).poisson(20, (900, 24))
-    assert score(mdata) > alone - 0.1
+    assert score(mdata, 3) > alone - 0.05
 
 
 def test_a_model_is_saved_with_its_mudata(mdata, tmp_path):

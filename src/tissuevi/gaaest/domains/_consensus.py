@@ -96,7 +96,7 @@ class Consensus:
     clusters. To `diffuse` the votes as well makes what is thinner than the smoothing merge first.
 
     One early merge can tip a whole tree. So each of several juries, drawn from the mixtures, merges
-    for itself. The most typical verdict counts, and the others show how else it might have gone.
+    for itself. The most typical verdict counts, and further juries show how else it might go.
     """
 
     def __init__(

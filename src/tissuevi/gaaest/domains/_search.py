@@ -100,7 +100,8 @@ class DomainSearch:
         """The labels of the sample, and those of each jury.
 
         Distinct structures get domains of their own: further ones if `may_add`. Otherwise the least
-        different domains merge to make room, if that fits the spots better.
+        different domains merge to make room, if that fits the spots better. With `may_add`, the
+        count also falls by the domains that would be bands along borders.
         """
         neighbors, own_values = self._neighbors(self.sample), self.own_values.to(views[0])
         n_pieces = min(max(2 * n_domains, MIN_PIECES), len(self.sample) // 2)

@@ -71,7 +71,10 @@ def split_counts(
         part.eliminate_zeros()
         return part
 
-    return holding(counts.data - drawn), holding(drawn)
+    # The held-out part shrinks as its zeros go, so making it first lowers the peak memory.
+    rest, held_out = counts.data - drawn, holding(drawn)
+    del drawn
+    return holding(rest), held_out
 
 
 @dataclass(eq=False)

@@ -47,7 +47,9 @@ class Assignment:
         table = self._rule.probabilities(self._logits)
         evidence = self._tissue.preprocessor.evidence(self._nodes.original)
         doubt = np.where(self._is_novel, 1, self._empty_spot_doubt * (1 - evidence))
-        return table * (1 - doubt[:, None]) + doubt[:, None] / table.shape[1]
+        chances = table.to_numpy() * (1 - doubt[:, None])
+        chances += doubt[:, None] / table.shape[1]
+        return pd.DataFrame(chances, columns=table.columns, copy=False)
 
     @cached_property
     def confidence(self) -> np.ndarray:

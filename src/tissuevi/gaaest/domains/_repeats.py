@@ -70,6 +70,7 @@ class Repeats:
         chances *= ((1 - lead) / (chances.sum(axis=1) + 1e-300))[:, None]
         even, highest = (1 - lead) / max(n_domains - 1, 1), chances.max(axis=1)
         kept = ((lead - 1e-4 - even) / (highest - even + 1e-300)).clip(0, 1)
-        chances = even[:, None] + kept[:, None] * (chances - even[:, None])
+        chances *= kept[:, None]
+        chances += ((1 - kept) * even)[:, None]
         chances[spots, own] = lead
         return chances

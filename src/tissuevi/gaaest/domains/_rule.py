@@ -93,7 +93,7 @@ class DomainRule:
     def probabilities(self, logits: np.ndarray) -> pd.DataFrame:
         """Spots × domains."""
         merging = np.eye(len(self.domains))[self.domains.get_indexer(self._leaves())]
-        return pd.DataFrame(self._leaf_chances(logits) @ merging, columns=self.domains)
+        return pd.DataFrame(self._leaf_chances(logits) @ merging, columns=self.domains, copy=False)
 
     def labels(self, logits: np.ndarray) -> pd.Categorical:
         """By the likeliest class at each level, so that no merge or split moves a border."""
